@@ -1,0 +1,3 @@
+#include "parallel.h"
+
+EXPORT void use_threads(Index threads) { omp_set_num_threads(threads); }

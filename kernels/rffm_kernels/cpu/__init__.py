@@ -1,0 +1,81 @@
+"""The C++ back end: csrc/ behind a plain C interface, built once for each instruction set."""
+
+import ctypes
+import importlib.util
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# torch has already asked the processor, and ATEN_CPU_CAPABILITY lowers its answer.
+INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "default")
+
+
+def _load() -> ctypes.CDLL:
+    spec = importlib.util.find_spec(f"{__name__}._{INSTRUCTION_SET}")
+    if spec is None:
+        raise ImportError("it was not built; reinstall rffm with a C++17 compiler that has OpenMP")
+    try:
+        return ctypes.CDLL(spec.origin)
+    except OSError as error:
+        raise ImportError(error) from error
+
+
+_library = _load()
+
+
+def describe() -> str:
+    return f"C++ kernels for this processor, {INSTRUCTION_SET} build"
+
+
+def obstacle(device: torch.device, head_width: int) -> str | None:
+    return None if device.type == "cpu" else f"it needs tensors on the CPU, not on {device}"
+
+
+class Exact:
+    """Marks a tensor that C++ takes in its own type. It takes every other floating-point tensor as float32."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
+    """Call a C function. Tensors become pointers, lists become arrays, and numbers become int64 or double.
+
+    Tensors of another floating type pass through float32 copies; those in `writes` are copied back.
+    """
+    copies: dict[int, Tensor] = {}
+
+    def address(tensor: Tensor) -> int:
+        if tensor.dtype is not torch.float32 and tensor.is_floating_point():
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.float()
+            tensor = copies[id(tensor)]
+        return tensor.data_ptr()
+
+    def convert(value: Any) -> Any:
+        match value:
+            case Tensor():
+                return ctypes.c_void_p(address(value))
+            case Exact():
+                return ctypes.c_void_p(value.tensor.data_ptr())
+            case int():
+                return ctypes.c_int64(value)
+            case float():
+                return ctypes.c_double(value)
+            case list():
+                items = array("q", [item if isinstance(item, int) else address(item) for item in value])
+                return (ctypes.c_int64 * len(items)).from_buffer(items)
+        return None
+
+    _library.use_threads(ctypes.c_int64(torch.get_num_threads()))
+    getattr(_library, name)(*map(convert, arguments))
+    for tensor in writes if copies else ():
+        if id(tensor) in copies:
+            tensor.copy_(copies[id(tensor)])
+
+
+def rows_and_width(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]

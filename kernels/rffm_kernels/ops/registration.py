@@ -1,0 +1,92 @@
+"""Two decorators that turn typed functions into torch ops in the `rffm` namespace."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_library = torch.library.Library("rffm", "FRAGMENT")
+
+
+def public(mutates: Sequence[str] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Register an op that checks its arguments and calls a back end. The compiler sees through it."""
+
+    def register(function: Callable[P, R]) -> Callable[P, R]:
+        name = function.__name__
+        _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+        _library.impl(name, function, "CompositeImplicitAutograd")
+        op = getattr(torch.ops.rffm, name).default
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return op(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+def kernel(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+    """Register a launch that is opaque to the compiler, from a function that only allocates its outputs.
+
+    That function's last argument names the back end. The launch is the back end's function of the same name, in the
+    file of the same name. It gets the other arguments, contiguous, and then the outputs to fill.
+    """
+
+    def register(allocate: Callable[..., Any]) -> torch.library.CustomOpDef:
+        file, name = allocate.__module__.rpartition(".")[2], allocate.__name__
+
+        @functools.cache
+        def launcher(backend: str) -> Callable[..., None]:
+            return getattr(importlib.import_module(f"rffm_kernels.{backend}.{file}"), name.lstrip("_"))
+
+        @functools.wraps(allocate)
+        def run(*args: Any) -> Any:
+            outputs = allocate(*args)
+            filled = outputs if isinstance(outputs, tuple) else (outputs,)
+            with torch.cuda.device_of(filled[0][0] if isinstance(filled[0], list) else filled[0]):
+                launcher(args[-1])(*map(_contiguous, args[:-1]), *filled)
+            return outputs
+
+        op = torch.library.custom_op(f"rffm::{name}", run, mutates_args=mutates)
+        op.register_fake(allocate)
+        return op
+
+    return register
+
+
+def _contiguous(value: Any) -> Any:
+    if isinstance(value, list):
+        return [tensor.contiguous() for tensor in value]
+    return value.contiguous() if isinstance(value, Tensor) else value
+
+
+def fresh(like: Tensor) -> Tensor:
+    """An unfilled contiguous tensor of this shape and type."""
+    return like.new_empty(like.shape)
+
+
+def expect(
+    name: str, tensor: Tensor, shape: Sequence[int], device: torch.device, dtype: torch.dtype | None = None
+) -> None:
+    """Refuse an argument that a kernel would misread. With no `dtype`, any floating type will do."""
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not {tensor.device}")
+    if tensor.dtype != dtype if dtype else not tensor.is_floating_point():
+        raise ValueError(f"{name} must be {dtype or 'floating-point'}, not {tensor.dtype}")
+
+
+def expect_rows(name: str, tensor: Tensor, dimensions: int | None = None) -> None:
+    """Refuse a leading argument that is not made of floating-point rows of at least one element."""
+    if tensor.dim() != (dimensions or max(tensor.dim(), 1)) or 0 in tensor.shape[1 if dimensions else -1 :]:
+        form = f"{dimensions} dimensions, of which only the first may be empty" if dimensions else "a last dimension"
+        raise ValueError(f"{name} must have {form}, not shape {tuple(tensor.shape)}")
+    expect(name, tensor, tensor.shape, tensor.device)

@@ -1,0 +1,28 @@
+"""The Triton back end. Launchers get contiguous tensors; kernels compute in float32 and address in int64."""
+
+import torch
+import triton
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+MAX_HEAD_WIDTH = 128
+
+if INTERPRETING:
+    from rffm_kernels.triton.interpreter import mend_arithmetic
+
+    mend_arithmetic()
+
+
+def describe() -> str:
+    return f"Triton {triton.__version__} kernels for this GPU"
+
+
+def obstacle(device: torch.device, head_width: int) -> str | None:
+    if head_width > MAX_HEAD_WIDTH:
+        return f"its attention takes head widths up to {MAX_HEAD_WIDTH}, not {head_width}"
+    if INTERPRETING:
+        return None if device.type == "cpu" else "TRITON_INTERPRET is set, which is for tensors on the CPU"
+    if device.type != "cuda":
+        return "it needs a GPU, or TRITON_INTERPRET=1 in the environment to run slowly in Triton's interpreter"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    return None

@@ -1,0 +1,195 @@
+"""Flash attention over packed sequences.
+
+The G query heads that share a key head are stacked as rows: row r of a sequence is head r % G of token r // G. A
+program then loads K and V once for the whole group. The backward pass is one kernel for dQ and one for dK and dV, so
+it needs no atomics. Softmaxes are in base 2.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _locate(offsets_ptr, sequences, tokens, slot, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr):
+    """Find a program's tile. Sequence b owns the slots from offsets[b] * PER_TOKEN // BLOCK + b on, and the filler
+    after the last sequence counts as one more, so the grid depends on neither the lengths nor the longest of them.
+
+    Returns the sequence's first token, its tokens to read (none, for filler) and to write, and the tile's first row.
+    """
+    passed = tl.zeros((256,), tl.int32)
+    for first in range(1, sequences + 1, 256):
+        b = first + tl.arange(0, 256)
+        first_slot = tl.load(offsets_ptr + b, b <= sequences, other=0) * PER_TOKEN // BLOCK + b
+        passed += ((b <= sequences) & (first_slot <= slot)).to(tl.int32)
+    sequence = tl.sum(passed)
+    # Clamped, so that wrong offsets cannot reach outside the tensors.
+    start = tl.minimum(tl.maximum(tl.load(offsets_ptr + sequence), 0), tokens)
+    end = tl.minimum(tl.load(offsets_ptr + sequence + 1, sequence < sequences, other=tokens), tokens)
+    first_row = tl.maximum(slot - sequence - start * PER_TOKEN // BLOCK, 0) * BLOCK
+    return start, tl.where(sequence < sequences, end - start, 0), end - start, first_row
+
+
+@triton.jit
+def _heads(start, rows, G: tl.constexpr, HKV: tl.constexpr):
+    """Each stacked row's place among all (token, head) pairs. Keys have G = 1."""
+    return ((start + rows // G) * HKV + tl.program_id(1)) * G + rows % G
+
+
+@triton.jit
+def _load(ptr, heads, live, D: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.arange(0, COLUMNS)[None, :]
+    return tl.load(ptr + heads.to(tl.int64)[:, None] * D + columns, live[:, None] & (columns < D), other=0.0)
+
+
+@triton.jit
+def _store(ptr, heads, live, x, D: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.arange(0, COLUMNS)[None, :]
+    tl.store(ptr + heads.to(tl.int64)[:, None] * D + columns, x, live[:, None] & (columns < D))
+
+
+@triton.jit
+def _dot(a, b, total=None):
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def _key_range(first_row, length, G: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """The keys that a tile of rows sees: whole blocks that need no mask, then the rest."""
+    end = tl.where(first_row < length * G, tl.minimum((first_row + ROWS - 1) // G + 1, length), 0)
+    return tl.minimum(first_row // G + 1, end) // KEYS * KEYS, end
+
+
+@triton.jit
+def _attention_forward(
+    q_ptr, k_ptr, v_ptr, out_ptr, log_sums_ptr, offsets_ptr, sequences, tokens, scale,
+    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    slot = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows first: they take longest
+    start, length, written, first_row = _locate(offsets_ptr, sequences, tokens, slot, G, ROWS)
+    rows = first_row + tl.arange(0, ROWS)
+    heads = _heads(start, rows, G, HKV)
+    q = _load(q_ptr, heads, rows < length * G, D, COLUMNS)
+    peak, total = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+    out = tl.zeros((ROWS, COLUMNS), tl.float32)
+    diagonal, end = _key_range(first_row, length, G, ROWS, KEYS)
+    for MASKED in tl.static_range(2):
+        for first in range(diagonal if MASKED else 0, end if MASKED else diagonal, KEYS):
+            keys = first + tl.arange(0, KEYS)
+            kv_heads = _heads(start, keys, 1, HKV)
+            scores = _dot(q, tl.trans(_load(k_ptr, kv_heads, keys < end, D, COLUMNS))) * (scale * LOG2_E)
+            if MASKED:
+                scores = tl.where(keys[None, :] * G <= rows[:, None], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+            weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            out = _dot(weights, _load(v_ptr, kv_heads, keys < end, D, COLUMNS), out * fade[:, None])
+            peak, total = new_peak, total * fade + tl.sum(weights, axis=1)
+    total = tl.where(end > 0, total, 1.0)
+    _store(out_ptr, heads, rows < written * G, out / total[:, None], D, COLUMNS)
+    tl.store(log_sums_ptr + heads, tl.where(end > 0, peak + tl.log2(total), 0.0), rows < written * G)
+
+
+@triton.jit
+def _attention_backward_q(
+    dout_ptr, q_ptr, k_ptr, v_ptr, out_ptr, log_sums_ptr, deltas_ptr, dq_ptr, offsets_ptr, sequences, tokens, scale,
+    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    slot = tl.num_programs(0) - 1 - tl.program_id(0)
+    start, length, written, first_row = _locate(offsets_ptr, sequences, tokens, slot, G, ROWS)
+    rows = first_row + tl.arange(0, ROWS)
+    heads, live = _heads(start, rows, G, HKV), rows < length * G
+    q, dout = _load(q_ptr, heads, live, D, COLUMNS), _load(dout_ptr, heads, live, D, COLUMNS)
+    log_sums = tl.load(log_sums_ptr + heads, live, other=0.0)
+    deltas = tl.sum(dout.to(tl.float32) * _load(out_ptr, heads, live, D, COLUMNS).to(tl.float32), axis=1)
+    tl.store(deltas_ptr + heads, deltas, live)
+    dq = tl.zeros((ROWS, COLUMNS), tl.float32)
+    diagonal, end = _key_range(first_row, length, G, ROWS, KEYS)
+    for MASKED in tl.static_range(2):
+        for first in range(diagonal if MASKED else 0, end if MASKED else diagonal, KEYS):
+            keys = first + tl.arange(0, KEYS)
+            kv_heads = _heads(start, keys, 1, HKV)
+            k, v = _load(k_ptr, kv_heads, keys < end, D, COLUMNS), _load(v_ptr, kv_heads, keys < end, D, COLUMNS)
+            weights = tl.exp2(_dot(q, tl.trans(k)) * (scale * LOG2_E) - log_sums[:, None])
+            if MASKED:
+                weights = tl.where(keys[None, :] * G <= rows[:, None], weights, 0.0)
+            dq = _dot(weights * (_dot(dout, tl.trans(v)) - deltas[:, None]), k, dq)
+    _store(dq_ptr, heads, rows < written * G, dq * scale, D, COLUMNS)
+
+
+@triton.jit
+def _attention_backward_kv(
+    dout_ptr, q_ptr, k_ptr, v_ptr, log_sums_ptr, deltas_ptr, dk_ptr, dv_ptr, offsets_ptr, sequences, tokens, scale,
+    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    start, length, written, first_key = _locate(offsets_ptr, sequences, tokens, tl.program_id(0), 1, KEYS)
+    keys = first_key + tl.arange(0, KEYS)
+    kv_heads = _heads(start, keys, 1, HKV)
+    k, v = _load(k_ptr, kv_heads, keys < length, D, COLUMNS), _load(v_ptr, kv_heads, keys < length, D, COLUMNS)
+    dk, dv = tl.zeros((KEYS, COLUMNS), tl.float32), tl.zeros((KEYS, COLUMNS), tl.float32)
+    end = length * G
+    past_diagonal = tl.minimum(first_key * G + tl.cdiv(KEYS * G, ROWS) * ROWS, end)
+    for MASKED in tl.static_range(2):
+        for first in range(first_key * G if MASKED else past_diagonal, past_diagonal if MASKED else end, ROWS):
+            rows = first + tl.arange(0, ROWS)
+            heads, live = _heads(start, rows, G, HKV), rows < end
+            q, dout = _load(q_ptr, heads, live, D, COLUMNS), _load(dout_ptr, heads, live, D, COLUMNS)
+            log_sums = tl.load(log_sums_ptr + heads, live, other=0.0)
+            # K Q^T directly: on Hopper, Triton 3.4 to 3.7.0 miscompile a transposed product that feeds another.
+            weights = tl.exp2(_dot(k, tl.trans(q)) * (scale * LOG2_E) - log_sums[None, :])
+            if MASKED:
+                weights = tl.where(keys[:, None] * G <= rows[None, :], weights, 0.0)
+            dv = _dot(weights, dout, dv)
+            deltas = tl.load(deltas_ptr + heads, live, other=0.0)
+            dk = _dot(weights * (_dot(v, tl.trans(dout)) - deltas[None, :]), q, dk)
+    _store(dk_ptr, kv_heads, keys < written, dk * scale, D, COLUMNS)
+    _store(dv_ptr, kv_heads, keys < written, dv, D, COLUMNS)
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _tile(kernel: triton.JITFunction, dtype: torch.dtype, columns: int) -> Tile:
+    if dtype == torch.float32:  # no tensor cores, so the operands of a product sit in registers too
+        return Tile(32, 32, 8 if columns > 64 else 4, 1)
+    if kernel is _attention_backward_kv:
+        return Tile(32 if columns > 64 else 64, 64, 4, 2)
+    return Tile(64, 64, 4, 2)
+
+
+def _launch(kernel: triton.JITFunction, q: Tensor, k: Tensor, offsets: Tensor, *tensors: Tensor) -> None:
+    (tokens, query_heads, width), kv_heads, sequences = q.shape, k.shape[1], len(offsets) - 1
+    group, columns = query_heads // kv_heads, max(16, triton.next_power_of_2(width))
+    tile = _tile(kernel, q.dtype, columns)
+    slots = tokens // tile.keys if kernel is _attention_backward_kv else tokens * group // tile.rows
+    sizes = sequences, tokens, width**-0.5, group, kv_heads, width, columns, tile.rows, tile.keys
+    kernel[(slots + sequences + 1, kv_heads)](*tensors, offsets, *sizes, num_warps=tile.warps, num_stages=tile.stages)
+
+
+def attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, out: Tensor, log_sums: Tensor) -> None:
+    _launch(_attention_forward, q, k, offsets, q, k, v, out, log_sums)
+
+
+def attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    offsets: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+) -> None:
+    deltas = torch.empty_like(log_sums)  # each row's dout . out: the first kernel writes them for the second
+    _launch(_attention_backward_q, q, k, offsets, dout, q, k, v, out, log_sums, deltas, dq)
+    _launch(_attention_backward_kv, q, k, offsets, dout, q, k, v, log_sums, deltas, dk, dv)
