@@ -1,0 +1,89 @@
+"""What a model takes: metadata and I/Q patches, with their masks."""
+
+import copy
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rffm.config.schema import METADATA_FIELDS
+from rffm.errors import RffmError
+
+PREFIX_LENGTH = len(METADATA_FIELDS)
+CAPACITIES = 8
+TENSORS = ("metadata", "metadata_mask", "patches", "element_mask")
+
+
+@dataclass(eq=False)
+class PatchBatch:
+    """A masked value has no effect on anything, even if it is NaN. Holes may stand anywhere.
+
+    A batch counts its valid tokens when it is built, so that a step never waits for the device to learn their number.
+    To unmask more of it later, build another, for instance with `dataclasses.replace`.
+    """
+
+    metadata: Tensor  # (B, 3) float, in Hz: sample rate, center frequency, bandwidth
+    metadata_mask: Tensor  # (B, 3) bool, True where known
+    patches: Tensor  # (B, N, 2P) float: I0, Q0, I1, Q1, ...
+    element_mask: Tensor  # (B, N, 2P) bool, True where valid
+    valid_tokens: int = field(init=False)
+    capacity: int = field(init=False)  # valid_tokens, rounded up to one of a few sizes for compiled code
+
+    def __post_init__(self) -> None:
+        self._check()
+        mask = self.token_mask
+        self.valid_tokens = int(mask.count_nonzero())
+        stride = -(-mask.numel() // CAPACITIES)
+        self.capacity = min(mask.numel(), max(1, -(-self.valid_tokens // stride)) * stride)
+
+    def __len__(self) -> int:
+        return self.patches.shape[0]
+
+    @property
+    def patch_mask(self) -> Tensor:
+        """(B, N): a patch is valid where any of its elements is."""
+        return self.element_mask.any(-1)
+
+    @property
+    def token_mask(self) -> Tensor:
+        """(B, 3 + N), aligned to the model's sequence."""
+        return torch.cat([self.metadata_mask, self.patch_mask], dim=1)
+
+    @property
+    def valid_metadata(self) -> Tensor:
+        return torch.where(self.metadata_mask, self.metadata, 0)
+
+    @property
+    def valid_patches(self) -> Tensor:
+        return torch.where(self.element_mask, self.patches, 0)
+
+    def to(self, device: torch.device | str) -> "PatchBatch":
+        moved, to_gpu = copy.copy(self), torch.device(device).type == "cuda"
+        for name in TENSORS:
+            setattr(moved, name, getattr(self, name).to(device, non_blocking=to_gpu))
+        return moved
+
+    def split(self, max_tokens: int | None) -> list["PatchBatch"]:
+        """Nearly equal parts of at most `max_tokens` positions, or of one example where that is longer."""
+        most = max(1, max_tokens // (PREFIX_LENGTH + self.patches.shape[1])) if max_tokens else len(self)
+        if len(self) <= most:
+            return [self]
+        parts = -(-len(self) // most)
+        return [PatchBatch(*part) for part in zip(*(getattr(self, name).chunk(parts) for name in TENSORS), strict=True)]
+
+    def _check(self) -> None:
+        for name in TENSORS:
+            if not isinstance(getattr(self, name), Tensor):
+                raise RffmError(f"{name} must be a tensor, not {type(getattr(self, name)).__name__}")
+        shape = tuple(self.patches.shape)
+        if len(shape) != 3 or not shape[0] or not shape[2] or shape[2] % 2:
+            raise RffmError(f"patches must have shape (B, N, 2P), with B and P at least 1, not {shape}")
+        for name in TENSORS:
+            tensor, is_mask = getattr(self, name), name.endswith("mask")
+            expected = (shape[0], PREFIX_LENGTH) if name.startswith("metadata") else shape
+            if tensor.shape != expected:
+                raise RffmError(f"{name} must have shape {expected}, not {tuple(tensor.shape)}")
+            if tensor.dtype != torch.bool if is_mask else not tensor.is_floating_point():
+                raise RffmError(f"{name} must be {'bool' if is_mask else 'real floating-point'}, not {tensor.dtype}")
+            if tensor.device != self.patches.device:
+                raise RffmError(f"{name} is on {tensor.device}, and patches is on {self.patches.device}")

@@ -1,0 +1,119 @@
+"""Every setting, with its type, its limits and its default. docs/configuration.md says what each means."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from rffm.errors import ConfigError
+
+METADATA_FIELDS = ("sample_rate", "center_frequency", "bandwidth")
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_no_bool)]
+Whole = Annotated[int, BeforeValidator(_no_bool), Field(ge=0, lt=2**63)]
+Count = Annotated[Whole, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+UnderOne = Annotated[Number, Field(ge=0, lt=1)]
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Component(Section):
+    """A section that picks from a registry."""
+
+    name: str
+    options: dict[str, Any] = {}  # for entries that users register; ours take none
+
+    def refuse(self, section: str, *keys: str) -> None:
+        """For an entry that has no use for these keys, and would otherwise ignore them in silence."""
+        for key in keys:
+            if getattr(self, key):
+                raise ConfigError(f"{section}.{key}: {self.name} has no such setting")
+
+
+class ModelConfig(Component):
+    name: str = "qwen3_causal_iq"
+    layers: Annotated[Count, Field(le=1024)] = 4
+    width: Annotated[Count, Field(le=65536)] = 128
+    query_heads: Count = 2
+    kv_heads: Count | None = None
+    head_width: Count | None = None
+    feed_forward: Count | None = None
+    patch_size: Annotated[Count, Field(le=65536)] = 16
+    max_positions: Count | None = None
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.kv_heads and self.query_heads % self.kv_heads:
+            raise ValueError(f"model.kv_heads ({self.kv_heads}) must divide model.query_heads ({self.query_heads})")
+        if not self.head_width and self.width % self.query_heads:
+            raise ValueError(f"model.query_heads ({self.query_heads}) must divide model.width ({self.width})")
+        return self
+
+
+class ObjectiveConfig(Component):
+    name: str = "next_patch_prediction"
+
+
+class OptimizerConfig(Component):
+    name: str = "adamw"
+    learning_rate: Annotated[Number, Field(ge=0)] = 1e-3
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.01
+    betas: tuple[UnderOne, UnderOne] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    clip_norm: Positive | None = 1.0
+
+
+class DataConfig(Section):
+    batch_size: Count = 32
+    patches: Annotated[Count, Field(ge=2)] = 64
+    validation_share: UnderOne = 0.1
+    metadata_dropout: Share = 0.2
+    datatype: str | None = None
+    sample_rate: Positive | None = None
+    center_frequency: Number | None = None
+    bandwidth: Positive | None = None
+
+
+class TrainConfig(Section):
+    steps: Count = 1000
+    warmup_steps: Whole = 50
+    decay_share: Share = 0.2
+    micro_batch_tokens: Count | Auto = "auto"
+    log_every: Count = 10
+    validate_every: Count = 500
+    validation_batches: Count = 8
+    checkpoint_every: Count = 500
+    keep_checkpoints: Count = 3
+
+
+class Config(Section):
+    seed: Whole = 0
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9]\d?))?)$")] = "auto"
+    precision: Literal["auto", "float32", "bf16"] = "auto"
+    backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
+    compile: bool | Auto = "auto"
+    model: ModelConfig = ModelConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+
+    @model_validator(mode="after")
+    def _window_fits(self) -> Self:
+        limit, prefix = self.model.max_positions, len(METADATA_FIELDS)
+        if limit and prefix + self.data.patches > limit:
+            raise ValueError(
+                f"data.patches ({self.data.patches}) and {prefix} metadata positions exceed model.max_positions ({limit})"
+            )
+        return self

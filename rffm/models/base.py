@@ -1,0 +1,61 @@
+"""The contract between a model and an objective."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rffm.batch import PREFIX_LENGTH, PatchBatch
+from rffm.config import Config
+from rffm.errors import RffmError
+
+
+class ModelOutput(NamedTuple):
+    hidden_states: Tensor  # (B, 3 + N, D), zero at invalid positions
+    prefix_length: int  # the metadata positions, before the first patch
+    mask: Tensor  # (B, 3 + N), True at valid positions
+
+
+class CausalPatchModel(nn.Module):
+    """Reads [sample rate] [center frequency] [bandwidth] [patch 0] ... [patch N-1].
+
+    State i depends only on the valid positions up to i. A subclass implements `tokens` and `contextualize`.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.width = config.model.width
+        self.patch_size = config.model.patch_size
+        self.max_positions = config.model.max_positions
+
+    def tokens(self, metadata: Tensor, patches: Tensor) -> Tensor:
+        """(B, 3) log-scaled metadata and (B, N, 2P) patches, both zero where masked, to (B, 3 + N, D)."""
+        raise NotImplementedError
+
+    def contextualize(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
+        """Tokens to hidden states, zero where `mask` is false. At most `capacity` positions are valid."""
+        raise NotImplementedError
+
+    def embed(self, batch: PatchBatch) -> Tensor:
+        """(B, 3 + N, D): the tokens that enter the backbone."""
+        _, patches, elements = batch.patches.shape
+        weight = next(self.parameters())
+        if elements != 2 * self.patch_size:
+            raise RffmError(
+                f"model.patch_size is {self.patch_size}, and the batch's patches have {elements // 2} samples"
+            )
+        if self.max_positions and PREFIX_LENGTH + patches > self.max_positions:
+            raise RffmError(f"model.max_positions is {self.max_positions}, and the batch has {PREFIX_LENGTH + patches}")
+        if batch.patches.device != weight.device:
+            raise RffmError(f"the model is on {weight.device}, and the batch is on {batch.patches.device}")
+        return self.tokens(log_scale(batch.valid_metadata).to(weight.dtype), batch.valid_patches.to(weight.dtype))
+
+    def forward(self, batch: PatchBatch) -> ModelOutput:
+        mask = batch.token_mask
+        capacity = batch.capacity if torch.compiler.is_compiling() else batch.valid_tokens
+        return ModelOutput(self.contextualize(self.embed(batch), mask, capacity), PREFIX_LENGTH, mask)
+
+
+def log_scale(hertz: Tensor) -> Tensor:
+    """1 kHz is -1, 1 MHz is 0 and 1 GHz is 1. 0 Hz is a value, and so is an offset below it."""
+    return (hertz.sign() * (1 + hertz.double().abs()).log10() - 6) / 3

@@ -1,0 +1,46 @@
+"""What `auto` means on this machine."""
+
+from typing import NamedTuple
+
+import torch
+
+from rffm.config import Config
+from rffm.errors import ConfigError
+from rffm_kernels import BackendError, choose_backend
+
+
+class Runtime(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype  # of activations; weights are always float32
+    compile: bool
+    backend: str
+    reason: str  # for the back end
+
+    @classmethod
+    def of(cls, config: Config, device: torch.device | None = None) -> "Runtime":
+        device = device or _device("cpu" if (config.device, config.backend) == ("auto", "cpu") else config.device)
+        on_gpu = device.type == "cuda"
+        has_bf16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+        bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+        head_width = config.model.head_width or config.model.width // config.model.query_heads
+        try:
+            choice = choose_backend(config.backend, device, head_width=head_width)
+        except BackendError as error:
+            raise ConfigError(f"backend: {error}") from error
+        # The compiler needs Triton on a GPU. On a CPU it takes minutes, and gains little.
+        worth_compiling = on_gpu and choose_backend("auto", device).backend == "triton"
+        compile = worth_compiling if config.compile == "auto" else config.compile
+        return cls(device, torch.bfloat16 if bf16 else torch.float32, compile, *choice)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+def _device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= gpus:
+        raise ConfigError(f"device: {name} was asked for, and torch sees {gpus} GPUs")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
