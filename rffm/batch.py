@@ -1,7 +1,7 @@
 """What a model takes: metadata and I/Q patches, with their masks."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,25 +19,30 @@ class PatchBatch:
     """A masked value has no effect on anything, even if it is NaN. Holes may stand anywhere.
 
     A batch counts its valid tokens when it is built, so that a step never waits for the device to learn their number.
-    To unmask more of it later, build another, for instance with `dataclasses.replace`.
     """
 
     metadata: Tensor  # (B, 3) float, in Hz: sample rate, center frequency, bandwidth
     metadata_mask: Tensor  # (B, 3) bool, True where known
     patches: Tensor  # (B, N, 2P) float: I0, Q0, I1, Q1, ...
     element_mask: Tensor  # (B, N, 2P) bool, True where valid
-    valid_tokens: int = field(init=False)
-    capacity: int = field(init=False)  # valid_tokens, rounded up to one of a few sizes for compiled code
 
     def __post_init__(self) -> None:
         self._check()
-        mask = self.token_mask
-        self.valid_tokens = int(mask.count_nonzero())
-        stride = -(-mask.numel() // CAPACITIES)
-        self.capacity = min(mask.numel(), max(1, -(-self.valid_tokens // stride)) * stride)
+        self._count()
 
     def __len__(self) -> int:
         return self.patches.shape[0]
+
+    @property
+    def valid_tokens(self) -> int:
+        if self._counted != self._masks():
+            self._count()
+        return self._valid_tokens
+
+    @property
+    def capacity(self) -> int:
+        """The rows to pack into: the valid tokens, and for compiled code the next of a few sizes."""
+        return self._capacity if torch.compiler.is_compiling() else self.valid_tokens
 
     @property
     def patch_mask(self) -> Tensor:
@@ -58,9 +63,12 @@ class PatchBatch:
         return torch.where(self.element_mask, self.patches, 0)
 
     def to(self, device: torch.device | str) -> "PatchBatch":
+        if self._counted != self._masks():
+            self._count()
         moved, to_gpu = copy.copy(self), torch.device(device).type == "cuda"
         for name in TENSORS:
             setattr(moved, name, getattr(self, name).to(device, non_blocking=to_gpu))
+        moved._counted = moved._masks()
         return moved
 
     def split(self, max_tokens: int | None) -> list["PatchBatch"]:
@@ -70,6 +78,16 @@ class PatchBatch:
             return [self]
         parts = -(-len(self) // most)
         return [PatchBatch(*part) for part in zip(*(getattr(self, name).chunk(parts) for name in TENSORS), strict=True)]
+
+    def _count(self) -> None:
+        mask = self.token_mask
+        stride = -(-mask.numel() // CAPACITIES)
+        self._valid_tokens, self._counted = int(mask.count_nonzero()), self._masks()
+        self._capacity = min(mask.numel(), max(1, -(-self._valid_tokens // stride)) * stride)
+
+    def _masks(self) -> list[tuple[int, int]]:
+        """Changes when a mask is replaced or edited in place."""
+        return [(id(x), 0 if x.is_inference() else x._version) for x in (self.metadata_mask, self.element_mask)]
 
     def _check(self) -> None:
         for name in TENSORS:

@@ -45,6 +45,7 @@ def save_checkpoint(run: Path, step: int, task: Task, optimizer: torch.optim.Opt
         path.parent.mkdir(parents=True, exist_ok=True)
         copies = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
         save_file(copies, partial, metadata)
+        partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         return partial.replace(path)

@@ -1,16 +1,15 @@
 import os
 
-import pytest
-import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # for child processes: the workers share the cores
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # the workers share the cores, so idle threads must not spin
 
+import pytest
 from hypothesis import settings
 
-from tests.support import BACKENDS, device_of
+from tests.support import BACKENDS, GPU, device_of
+
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -10,8 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rffm_kernels.table import Draw, Op
 
-# The largest error allowed in any element, as a share of that element's size plus the RMS of its row or tensor.
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# The error allowed in a whole tensor, relative to its norm. One element may be OUTLIER times further off, relative to
+# its own size plus the RMS of its row or tensor.
+TOLERANCES = {torch.float32: 5e-6, torch.float16: 1.25e-3, torch.bfloat16: 1e-2}
+OUTLIER = 6
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -31,29 +33,35 @@ def results(function: Callable[..., Any], arguments: tuple, backend: str) -> dic
 
 
 def in_float64(op: Op, arguments: tuple) -> tuple:
-    """A copy of the arguments for the oracle. RoPE tables and step counts are float32 by contract."""
+    """A copy of the arguments, for the oracle."""
 
-    def widen(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(torch.float64, copy=True).requires_grad_(tensor.requires_grad)
+    def widened(x: Tensor) -> Tensor:
+        return (
+            x.detach()
+            .to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+            .requires_grad_(x.requires_grad)
+        )
 
-    kept = {"qk_norm_rope": (4, 5), "adamw": (4,)}.get(op.name, ())
     return tuple(
-        tree_map_only(Tensor, lambda x: widen(x) if x.is_floating_point() and i not in kept else x.clone(), argument)  # noqa: B023
+        tree_map_only(Tensor, torch.clone if i in op.always_float32 else widened, argument)
         for i, argument in enumerate(arguments)
     )
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
-    """The worst error in the measure of TOLERANCES. NaN agrees only with NaN."""
-    actual, expected = actual.double(), expected.double()
+    """The error in the measure of TOLERANCES. NaN agrees only with NaN."""
     if actual.shape != expected.shape or not torch.equal(actual.isnan(), expected.isnan()):
         return math.inf
-    differs = (actual != expected) & ~expected.isnan()
-    if not differs.any():
+    actual, expected = actual.double(), expected.double()
+    difference = torch.where((actual == expected) | expected.isnan(), 0, actual - expected).abs()
+    if not difference.any():
         return 0.0
-    squares = expected.square()
-    rms = torch.fmax(squares.nanmean(-1, keepdim=True), squares.nanmean()).sqrt()
-    return ((actual - expected).abs() / (expected.abs() + torch.where(rms > 1e-12, rms, 1)))[differs].max().item()
+    squares = expected.nan_to_num().square()
+    if squares.mean() < 1e-24:  # a result that should be zero is held to the size of the arguments
+        squares = torch.ones_like(squares)
+    whole = (difference.square().sum() / squares.sum()).sqrt()
+    worst = (difference / (squares.sqrt() + squares.mean(-1, keepdim=True).clamp_min(squares.mean()).sqrt())).max()
+    return float(torch.maximum(whole, worst / OUTLIER))
 
 
 def disagreements(op: Op, arguments: tuple, backend: str, dtype: torch.dtype) -> dict[str, float]:

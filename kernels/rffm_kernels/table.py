@@ -92,6 +92,7 @@ class Op:
     arguments: Callable[..., tuple]  # from a Draw and one of the rows below
     cases: dict[str, tuple]  # small and awkward, for tests
     workload: Callable[[int, int], tuple]  # as in the `small` preset, from a batch size and a length
+    always_float32: tuple[int, ...] = ()  # arguments that keep their type even beside float64
 
     @property
     def name(self) -> str:
@@ -110,7 +111,7 @@ OPS = [
             "model": ((9, 384),),
             "wide": ((3, 5000),),
             "no update": ((5, 64), False),
-            "one": ((1, 2),),
+            "one": ((1, 3),),
             "empty": ((0, 8),),
         },
         lambda batch, length: ((batch * length, 384),),
@@ -127,6 +128,7 @@ OPS = [
             "empty": (0, 2, 1, 32),
         },
         lambda batch, length: (batch * length, 6, 2, 64),
+        always_float32=(4, 5),
     ),
     Op(
         ops.causal_attention,
@@ -188,5 +190,6 @@ OPS = [
             "empty": ([(0,)],),
         },
         lambda batch, length: (_SMALL_LAYER * 16,),
+        always_float32=(4,),
     ),
 ]

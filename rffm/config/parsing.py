@@ -41,15 +41,17 @@ for _tag, _pattern in {
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
 
 
-def _refuse_repeats(node: yaml.Node | None, prefix: str = "") -> None:
+def _check_keys(node: yaml.Node | None, prefix: str = "") -> None:
     if isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:
             name = f"{prefix}{key.value}"
             if name in seen:
                 raise _problem(f"{name} is set twice", key.start_mark)
+            if prefix and value.tag.endswith(":null") and not value.value:  # null can switch something off
+                raise _problem(f"{name} has no value", key.start_mark)
             seen.add(name)
-            _refuse_repeats(value, f"{name}.")
+            _check_keys(value, f"{name}.")
 
 
 def parse(text: bytes | str, source: str) -> Any:
@@ -59,7 +61,7 @@ def parse(text: bytes | str, source: str) -> Any:
     try:
         loader = _Loader(text)
         node = loader.get_single_node()
-        _refuse_repeats(node)
+        _check_keys(node)
         return node and loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

@@ -113,7 +113,6 @@ class Config(Section):
     def _window_fits(self) -> Self:
         limit, prefix = self.model.max_positions, len(METADATA_FIELDS)
         if limit and prefix + self.data.patches > limit:
-            raise ValueError(
-                f"data.patches ({self.data.patches}) and {prefix} metadata positions exceed model.max_positions ({limit})"
-            )
+            window = f"data.patches ({self.data.patches}) and {prefix} metadata positions"
+            raise ValueError(f"{window} exceed model.max_positions ({limit})")
         return self

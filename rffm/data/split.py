@@ -10,7 +10,7 @@ FEWEST_TO_SPLIT_BY_RECORDING = 5
 
 
 def spans_of(recording: Recording, config: DataConfig, patch_size: int) -> list[Span]:
-    """The captures that are long enough to hold a target. The configured metadata fills in what the file leaves open."""
+    """The captures that are long enough to hold a target. The settings fill in metadata that the file lacks."""
     sample_rate, bandwidth = recording.sample_rate or config.sample_rate, recording.bandwidth or config.bandwidth
     return [
         Span(

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from rffm.batch import PREFIX_LENGTH, PatchBatch
@@ -52,8 +51,7 @@ class CausalPatchModel(nn.Module):
 
     def forward(self, batch: PatchBatch) -> ModelOutput:
         mask = batch.token_mask
-        capacity = batch.capacity if torch.compiler.is_compiling() else batch.valid_tokens
-        return ModelOutput(self.contextualize(self.embed(batch), mask, capacity), PREFIX_LENGTH, mask)
+        return ModelOutput(self.contextualize(self.embed(batch), mask, batch.capacity), PREFIX_LENGTH, mask)
 
 
 def log_scale(hertz: Tensor) -> Tensor:

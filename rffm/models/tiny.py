@@ -29,7 +29,7 @@ class TinyCausalIQ(CausalPatchModel):
     def contextualize(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
         key = torch.arange(mask.shape[1], device=mask.device)
         query = key[:, None]
-        # Even an invalid position attends to itself. With nothing to attend to, it would be NaN under eval(), and spread.
+        # Even an invalid position attends to itself. Otherwise it would be NaN under eval(), and that spreads.
         visible = (mask[:, None] & (key < query)) | (key == query)
         hidden = self.backbone(tokens, mask=(~visible).repeat_interleave(self.heads, dim=0), is_causal=False)
         return torch.where(mask[..., None], hidden, 0)

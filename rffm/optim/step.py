@@ -53,7 +53,8 @@ class Step:
     ) -> None:
         self.task, self.optimizer, self.runtime = task, optimizer, runtime
         self.clip_norm, self.micro_batch_tokens = clip_norm, micro_batch_tokens
-        self._run_part, self._run_last = (_compiled(f) if runtime.compile else f for f in (self._pass, self._finish))
+        self._run_part = _compiled(self._pass) if runtime.compile else self._pass
+        self._run_last = _compiled(self._finish) if runtime.compile else self._finish
 
     def __call__(self, batch: PatchBatch) -> StepResult:
         parameters = dict(self.task.named_parameters())
@@ -151,4 +152,4 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One graph for each shape and capacity, with the backward pass inside it."""
     graph = torch.compile(function, fullgraph=True, dynamic=False)
     # Dynamo counts the graphs of every Step in the process against one limit.
-    return torch._dynamo.config.patch(trace_autograd_ops=True, recompile_limit=256)(graph)
+    return torch._dynamo.config.patch(trace_autograd_ops=True, specialize_float=True, recompile_limit=256)(graph)

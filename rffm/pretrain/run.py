@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 def pretrain(
     config: Config, out: str | Path, data: Sequence[str | Path] | str | Path = (), quiet: bool = False
 ) -> Outcome:
-    """Train on the recordings in the files and folders of `data`, or else on generated signals, into the folder `out`."""
+    """Train on the files and folders of `data`, or else on generated signals, and keep the run in `out`."""
     training, held_out = open_data([data] if isinstance(data, str | Path) else data, config)
     task, train = build_task(config), config.train
     step = build_step(task, config)

@@ -10,7 +10,7 @@ from rffm.errors import RecordingError
 from rffm.recordings import headerless, sigmf
 from rffm.recordings.recording import Recording
 
-# Captures that we cannot read. They are refused, since passing over them would hide data and their headers are no samples.
+# Captures that we cannot read. Passing over them would hide data, so they are refused.
 CONTAINERS = (".wav", ".npy", ".npz", ".mat", ".h5", ".hdf5", ".pkl", ".coco", ".blue", ".cdif", ".prm", ".sigmf")
 ARCHIVES = (".sigmf.gz", ".sigmf.xz", ".sigmf.zip")
 CAPTURES = (sigmf.META, sigmf.DATA, *headerless.DATATYPES, *headerless.UNTYPED, *CONTAINERS, *ARCHIVES)

@@ -51,9 +51,8 @@ class Recording:
         parts = [self._stored(capture, start, end) for capture in self.captures[first - 1 : last]]
         samples = self.datatype.decode(parts[0] if len(parts) == 1 else np.concatenate(parts))
         if self.datatype.component.kind == "f" and not (finite := np.isfinite(samples)).all():
-            raise RecordingError(
-                f"{self.path}: sample {start + finite.argmin():,} is NaN or infinite. Is it really {self.datatype.name}?"
-            )
+            at = start + finite.argmin()
+            raise RecordingError(f"{self.path}: sample {at:,} is NaN or infinite. Is it really {self.datatype.name}?")
         return samples
 
     def _stored(self, capture: Capture, start: int, end: int) -> np.ndarray:

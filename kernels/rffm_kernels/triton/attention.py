@@ -159,7 +159,7 @@ class Tile(NamedTuple):
 
 def _tile(kernel: triton.JITFunction, dtype: torch.dtype, columns: int) -> Tile:
     if dtype == torch.float32:  # no tensor cores, so the operands of a product sit in registers too
-        return Tile(32, 32, 8 if columns > 64 else 4, 1)
+        return Tile(16 if columns > 64 else 32, 32, 8, 1)
     if kernel is _attention_backward_kv:
         return Tile(32 if columns > 64 else 64, 64, 4, 2)
     return Tile(64, 64, 4, 2)

@@ -38,8 +38,7 @@ def mend_arithmetic() -> None:
     def binary_op(self: Any, a: Any, b: Any, op: Any) -> Any:
         if _is_bf16(a):
             raise TypeError("widen bf16 to float32 before arithmetic")
-        with np.errstate(all="ignore"):  # infinities and NaN are values like any other on a GPU
-            return binary(self, a, b, op)
+        return binary(self, a, b, op)
 
     def patch_lang_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
@@ -49,3 +48,5 @@ def mend_arithmetic() -> None:
     Builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     Builder.get_bf16 = lambda self, value: _narrow([value])
     interpreter._patch_lang_tensor = patch_lang_tensor
+    # On a GPU, infinities and NaN are values like any other.
+    interpreter.GridExecutor.__call__ = np.errstate(all="ignore")(interpreter.GridExecutor.__call__)

@@ -1,0 +1,108 @@
+"""Every op of the table, on every back end, against float64."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from rffm_kernels.equivalence import TOLERANCES, disagreements, in_float64, tensors_in
+from rffm_kernels.table import OPS, Draw
+from tests.support import python
+
+each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+CASES = [pytest.param(op, case, id=f"{op.name}-{name}") for op in OPS for name, case in op.cases.items()]
+
+
+def odd_arguments(op, device, dtype=torch.float32):
+    return op.arguments(Draw(dtype, device), *op.cases["odd"])
+
+
+@each_dtype
+@pytest.mark.parametrize(("op", "case"), CASES)
+def test_equals_float64(op, case, backend, device, dtype):
+    assert disagreements(op, op.arguments(Draw(dtype, device), *case), backend, dtype) == {}
+
+
+@each_op
+def test_strided_arguments(op, backend, device):
+    def strided(x):
+        return torch.stack([x.detach(), torch.zeros_like(x)], dim=-1)[..., 0].requires_grad_(x.requires_grad)
+
+    updated_in_place = (0, 2, 3) if op.name == "adamw" else ()
+    arguments = tuple(
+        argument if i in updated_in_place else tree_map_only(torch.Tensor, strided, argument)
+        for i, argument in enumerate(odd_arguments(op, device))
+    )
+    assert not all(x.is_contiguous() for x in tensors_in(arguments))
+    assert disagreements(op, arguments, backend, torch.float32) == {}
+
+
+@each_op
+def test_opcheck(op, backend, device):
+    arguments = tree_map_only(  # opcheck takes NaN for a change of value
+        torch.Tensor, lambda x: x.detach().nan_to_num().requires_grad_(x.requires_grad), odd_arguments(op, device)
+    )
+    results = torch.library.opcheck(getattr(torch.ops.rffm, op.name).default, arguments, {"backend": backend})
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.name not in ("norms", "adamw")], ids=lambda op: op.name)
+def test_gradients_agree_with_finite_differences(op):
+    """The oracle's own backward pass."""
+    arguments = in_float64(op, odd_arguments(op, "cpu"))
+    leaves = [x for x in tensors_in(arguments) if x.requires_grad]
+    for leaf in leaves:
+        leaf.detach().nan_to_num_()
+
+    def function(*_):
+        return tuple(tensors_in(op.function(*arguments, backend="reference")))
+
+    assert torch.autograd.gradcheck(function, leaves, fast_mode=True, check_undefined_grad=False)
+
+
+def wrong_everywhere(x, tolerance):
+    return x * (1 + 2 * tolerance)
+
+
+def wrong_in_one_place(x, tolerance):
+    x = x.clone()
+    x.view(-1)[x.abs().argmax()] = 0
+    return x
+
+
+@each_op
+@each_dtype
+@pytest.mark.parametrize("fault", [wrong_everywhere, wrong_in_one_place])
+@pytest.mark.parametrize("place", ["output", "gradient"])
+def test_a_planted_bug_fails(op, dtype, fault, place):
+    def planted(*arguments, backend):
+        outputs = tensors_in(op.function(*arguments, backend=backend))
+        leaves = [x for x in tensors_in(arguments) if x.requires_grad]
+        if backend == "reference":
+            return outputs
+        if place == "gradient" and leaves:
+            leaves[-1].register_hook(lambda gradient: fault(gradient.contiguous(), TOLERANCES[dtype]))
+            return outputs
+        return [fault(outputs[0], TOLERANCES[dtype]), *outputs[1:]]
+
+    assert disagreements(dataclasses.replace(op, function=planted), odd_arguments(op, "cpu", dtype), "cpu", dtype)
+
+
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_lower_instruction_sets(capability):
+    if torch.backends.cpu.get_cpu_capability() not in {"default": ("AVX2", "AVX512"), "avx2": ("AVX512",)}[capability]:
+        pytest.skip("this processor's best set is tested above, or it lacks this one")
+    script = f"""
+import torch
+from rffm_kernels import cpu, equivalence, table
+assert cpu.INSTRUCTION_SET == {capability!r}
+for op in table.OPS:
+    for name, case in op.cases.items():
+        arguments = op.arguments(table.Draw(torch.float32, "cpu"), *case)
+        found = equivalence.disagreements(op, arguments, "cpu", torch.float32)
+        assert not found, (op.name, name, found)
+"""
+    result = python("-c", script, ATEN_CPU_CAPABILITY=capability)
+    assert result.returncode == 0, result.stderr

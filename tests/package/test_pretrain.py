@@ -1,0 +1,154 @@
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+import rffm
+from rffm.checkpoint import checkpoints
+from rffm.config import TrainConfig
+from rffm.pretrain import pretrain
+from rffm.pretrain.schedule import learning_rate_factor
+from tests.support import (
+    GPU,
+    ROOT,
+    SHARED,
+    needs_recordings,
+    needs_triton,
+    python,
+    ragged_batch,
+    toy_config,
+    toy_overrides,
+)
+
+BRIEF = {"train__steps": 4, "train__log_every": 1, "train__validation_batches": 1, "train__warmup_steps": 2}
+
+
+def rows(run, key="loss"):
+    return [row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if key in row]
+
+
+def command(*arguments, overrides=(), **environment):
+    return python("-m", "rffm", "pretrain", *arguments, *(f"--set={text}" for text in overrides), **environment)
+
+
+def test_the_schedule():
+    train = TrainConfig(steps=10, warmup_steps=2, decay_share=0.3)
+    assert [learning_rate_factor(step, train) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_a_run_leaves_metrics_settings_and_checkpoints(tmp_path):
+    config = toy_config(train__steps=7, train__log_every=3, train__checkpoint_every=2, train__keep_checkpoints=2)
+    outcome = pretrain(config, tmp_path, quiet=True)
+    assert [row["step"] for row in rows(tmp_path)] == [1, 3, 6, 7]
+    assert rows(tmp_path, "validation_loss") == [{"step": 7, **outcome.validation._asdict()}]
+    assert [path.name for path in checkpoints(tmp_path)] == ["step-00000006.safetensors", "step-00000007.safetensors"]
+    assert rffm.load_config(tmp_path / "config.yaml") == config
+    loaded = rffm.load_pretrained(tmp_path, device="cpu", backend="reference")
+    assert_close(loaded(ragged_batch()), outcome.task.model(ragged_batch()))
+
+
+def test_a_run_repeats_to_the_bit(tmp_path):
+    first, second = (pretrain(toy_config(**BRIEF), tmp_path / name, quiet=True).checkpoint for name in "ab")
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_an_earlier_run_is_never_overwritten(tmp_path):
+    pretrain(toy_config(**BRIEF), tmp_path, quiet=True)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    with pytest.raises(rffm.RffmError, match="already holds a run"):
+        pretrain(toy_config(**BRIEF, seed=1), tmp_path, quiet=True)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_a_run_that_fails_at_once_frees_its_folder(tmp_path):
+    np.full(1000, np.nan, np.complex64).tofile(tmp_path / "a.cf32")
+    with pytest.raises(rffm.RecordingError, match="NaN"):
+        pretrain(toy_config(**BRIEF), tmp_path / "run", tmp_path / "a.cf32", quiet=True)
+    assert not list((tmp_path / "run").iterdir())
+
+
+def test_silence_and_constants_train(tmp_path):
+    (tmp_path / "silent.cs8").write_bytes(bytes(2000))
+    (tmp_path / "clipped.cu8").write_bytes(b"\xff" * 2000)
+    outcome = pretrain(toy_config(**BRIEF), tmp_path / "run", tmp_path, quiet=True)
+    assert outcome.validation.zero_predictor_loss == 0
+    assert 0 < outcome.validation.validation_loss < 1
+
+
+def test_the_first_format_still_opens():
+    task = rffm.load_task(ROOT / "tests" / "fixtures" / "format-1.safetensors", device="cpu")
+    samples = torch.exp(0.3j * torch.arange(36.0) ** 1.1)[None]
+    assert task(rffm.prepare_batch(samples, 4, metadata=[[1e6, 433e6, 2e5]])).loss.item() == pytest.approx(
+        0.613980, rel=1e-4
+    )
+
+
+def test_what_is_no_checkpoint_is_refused(tmp_path):
+    with pytest.raises(rffm.RffmError, match="holds no checkpoint"):
+        rffm.load_pretrained(tmp_path)
+    path = tmp_path / "a.safetensors"
+    path.write_bytes((ROOT / "tests" / "fixtures" / "format-1.safetensors").read_bytes()[:-5])
+    with pytest.raises(rffm.RffmError, match="no whole rffm checkpoint"):
+        rffm.load_pretrained(path)
+    save_file({}, path, {"rffm": '{"format": 99}'})
+    with pytest.raises(rffm.RffmError, match="newer rffm"):
+        rffm.load_pretrained(path)
+
+
+@needs_triton
+def test_triton_follows_the_reference(tmp_path):
+    for backend in "triton", "reference":
+        result = command("--out", tmp_path / backend, overrides=toy_overrides(backend, **BRIEF))
+        assert re.search(f"backend +{backend}", result.stdout), result.stderr
+    triton, reference = ([row["loss"] for row in rows(tmp_path / backend)] for backend in ("triton", "reference"))
+    assert len(triton) == 4
+    assert triton == pytest.approx(reference, rel=1e-4)
+
+
+@needs_recordings
+def test_mini_learns_real_recordings(tmp_path):
+    result = command(
+        SHARED / "devices", "--config", "mini", "--out", tmp_path, overrides=["train.steps=100", "device=cpu"]
+    )
+    assert re.search("backend +cpu", result.stdout), result.stderr
+    assert "tokens/s" in result.stdout
+    assert re.search(r"validation loss 0\.\d+ \(zero predictor", result.stdout.splitlines()[-1])
+    (row,) = rows(tmp_path, "validation_loss")
+    assert row["validation_loss"] < 0.8 * row["zero_predictor_loss"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "model.layer=2"], "model.layer: unknown key"),
+        (["missing.cu8"], "missing.cu8: No such file"),
+        pytest.param(
+            ["--set=backend=triton"], "TRITON_INTERPRET", marks=[needs_triton, pytest.mark.skipif(GPU, reason="GPU")]
+        ),
+    ],
+)
+def test_a_mistake_is_one_message(arguments, message, tmp_path):
+    result = command("--out", tmp_path / "run", *arguments, TRITON_INTERPRET=None)
+    assert result.returncode == 1
+    assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_does_not_import_torch():
+    result = python("-X", "importtime", "-m", "rffm", "pretrain", "--help")
+    assert "--config" in result.stdout
+    assert not re.search(r"\| +torch\n", result.stderr)
+
+
+def test_the_documented_plugin_trains(tmp_path):
+    plugin = tmp_path / "plugin.py"
+    plugin.write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)[1])
+    names = {"model__name": "running_mean", "objective__name": "next_power", "optimizer__name": "sgd"}
+    result = command("--out", tmp_path / "run", "--plugin", plugin, overrides=toy_overrides(**BRIEF, **names))
+    assert "running_mean" in result.stdout, result.stderr
+    assert len(rows(tmp_path / "run")) == 4
+    assert checkpoints(tmp_path / "run")
