@@ -98,11 +98,9 @@ INLINE void transpose(Index rows, Index columns, From from, To to) {
   each_vector(rows, [&](Index i, auto height) {
     each_vector(columns, [&](Index j, auto width) {
       std::array<Vec, kLanes> square{};
-#pragma GCC unroll 16
-      for (Index k = 0; k < Index(height); ++k) square[k] = load(from(i + k) + j, width);
+      for (Index k = 0; k < height; ++k) square[k] = load(from(i + k) + j, width);
       transpose(square);
-#pragma GCC unroll 16
-      for (Index k = 0; k < Index(width); ++k) store(to(j + k) + i, square[k], height);
+      for (Index k = 0; k < width; ++k) store(to(j + k) + i, square[k], height);
     });
   });
 }

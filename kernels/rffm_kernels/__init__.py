@@ -1,18 +1,21 @@
 """The ops of a Qwen3 training step, each on three back ends: eager PyTorch, Triton and C++."""
 
 from rffm_kernels.backends import BackendError, choose_backend
-from rffm_kernels.blocks import Stream, attention_block, mlp_block
-from rffm_kernels.ops.adamw import adamw, norms
+from rffm_kernels.flat import Layout
+from rffm_kernels.ops.adamw import adamw, squared_norms
 from rffm_kernels.ops.attention import causal_attention
+from rffm_kernels.ops.blocks import attention_block, mlp_block
 from rffm_kernels.ops.norm import add_rms_norm
 from rffm_kernels.ops.patch_mse import patch_mse
 from rffm_kernels.ops.project import project
 from rffm_kernels.ops.rope import qk_norm_rope, rope_tables
 from rffm_kernels.ops.swiglu import swiglu
 from rffm_kernels.packing import Packing
+from rffm_kernels.stream import Stream
 
 __all__ = [
     "BackendError",
+    "Layout",
     "Packing",
     "Stream",
     "adamw",
@@ -21,10 +24,10 @@ __all__ = [
     "causal_attention",
     "choose_backend",
     "mlp_block",
-    "norms",
     "patch_mse",
     "project",
     "qk_norm_rope",
     "rope_tables",
+    "squared_norms",
     "swiglu",
 ]

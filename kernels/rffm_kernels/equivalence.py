@@ -20,11 +20,12 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def results(function: Callable[..., Any], arguments: tuple, backend: str) -> dict[str, Tensor]:
+def results(op: Op, arguments: tuple, backend: str) -> dict[str, Tensor]:
     """All that a call does: its outputs, its gradients, and its arguments and incoming gradients afterwards."""
-    outputs, given = tensors_in(function(*arguments, backend=backend)), tensors_in(arguments)
+    outputs, given = tensors_in(op.observe(op.function(*arguments, backend=backend))), tensors_in(arguments)
     found = {"output": outputs, "argument": given}
     if leaves := [tensor for tensor in given if tensor.requires_grad]:
+        outputs = [y for y in outputs if y.requires_grad]
         draw = Draw(torch.bfloat16, given[0].device)  # values that every type holds exactly
         draw.generator.manual_seed(1)
         found["incoming gradient"] = [draw.constant(*y.shape, 2).to(y.dtype)[..., 0] for y in outputs]  # strided
@@ -61,11 +62,32 @@ def error(actual: Tensor, expected: Tensor) -> float:
         squares = torch.ones_like(squares)
     whole = (difference.square().sum() / squares.sum()).sqrt()
     worst = (difference / (squares.sqrt() + squares.mean(-1, keepdim=True).clamp_min(squares.mean()).sqrt())).max()
-    return float(torch.maximum(whole, worst / OUTLIER))
+    return float(torch.maximum(whole, worst / OUTLIER).nan_to_num(math.inf))
+
+
+def oracle(op: Op, arguments: tuple) -> dict[str, Tensor]:
+    return results(op, in_float64(op, arguments), "reference")
+
+
+def errors(op: Op, arguments: tuple, backend: str, expected: dict[str, Tensor]) -> dict[str, float]:
+    return {name: error(x, expected[name]) for name, x in results(op, arguments, backend).items()}
 
 
 def disagreements(op: Op, arguments: tuple, backend: str, dtype: torch.dtype) -> dict[str, float]:
-    """The results that stray from the float64 reference by more than the type's tolerance, with their errors."""
-    expected = results(op.function, in_float64(op, arguments), "reference")
-    errors = {name: error(x, expected[name]) for name, x in results(op.function, arguments, backend).items()}
-    return {name: value for name, value in errors.items() if not value <= TOLERANCES[dtype]}
+    """The results that stray from the oracle by more than the tolerance, with their errors."""
+    found = errors(op, arguments, backend, oracle(op, arguments))
+    return {name: value for name, value in found.items() if not value <= op.slack * TOLERANCES[dtype]}
+
+
+def forward_and_backward(function: Callable[..., Any], arguments: tuple) -> Callable[[], list[Tensor]]:
+    """A call to time. It has run once, and returns its outputs and gradients."""
+    leaves = [x for x in tensors_in(arguments) if x.requires_grad]
+    incoming = [torch.ones_like(y) for y in tensors_in(function(*arguments)) if y.requires_grad]
+
+    def call() -> list[Tensor]:
+        outputs = tensors_in(function(*arguments))
+        differentiable = [y for y in outputs if y.requires_grad]
+        return [*outputs, *(torch.autograd.grad(differentiable, leaves, incoming) if leaves else ())]
+
+    call()
+    return call

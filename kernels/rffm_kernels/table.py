@@ -1,4 +1,4 @@
-"""One table of the ops. It drives the equivalence tests and the microbenchmarks."""
+"""One table of the ops. It drives the equivalence tests, the checks on first contact with a GPU, and the benchmarks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 import rffm_kernels as ops
+from rffm_kernels.backends import Sizes
+from rffm_kernels.stream import SQUARES_WIDTH
 
 
 class Draw:
@@ -17,10 +19,10 @@ class Draw:
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str) -> None:
         self.dtype, self.device = dtype, device
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator(device).manual_seed(0)
 
     def constant(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
+        return torch.randn(shape, generator=self.generator, device=self.device).to(dtype or self.dtype)
 
     def activation(self, *shape: int) -> Tensor:
         return self.constant(*shape).requires_grad_()
@@ -65,44 +67,61 @@ def _patch_mse(draw: Draw, shape: Sequence[int], holes: bool = True) -> tuple:
     return prediction, target, mask
 
 
-def _norms(draw: Draw, shapes: Sequence[Sequence[int]]) -> tuple:
-    return ([draw.constant(*shape) for shape in shapes],)
+def _rows(draw: Draw, rows: int, width: int) -> tuple:
+    return (draw.constant(rows, width),)
 
 
-def _adamw(draw: Draw, shapes: Sequence[Sequence[int]], max_norm: float = 1.0, proceed: bool = True) -> tuple:
-    parameters, gradients, means, roots = ([draw.constant(*shape) for shape in shapes] for _ in range(4))
-    squares = [root.square() + 0.1 for root in roots]
-    steps = [draw.tensor(3.0 * i) for i in range(len(shapes))]
-    settings = draw.tensor([[0.3 / (1 + i), 0.9, 0.99, 1e-2, 0.5] for i in range(len(shapes))], torch.float64)
-    return (
-        parameters,
-        gradients,
-        means,
-        squares,
-        steps,
-        settings,
-        draw.tensor(max_norm, torch.float64),
-        draw.tensor(proceed),
-    )
+def _adamw(draw: Draw, rows: int, width: int, max_norm: float = 1.0, proceed: bool = True) -> tuple:
+    parameters, gradients, means, roots = (draw.constant(rows, width) for _ in range(4))
+    steps, owners = draw.tensor([0.0, 3.0, 700.0, 5.0]), torch.arange(rows, device=draw.device) * 4 // max(rows, 4)
+    settings = draw.tensor([[i != 3, 0.3 / (1 + i), 0.9, 0.99, 1e-2, 0.5] for i in range(4)], torch.float64)
+    scalars = draw.tensor(max_norm), draw.tensor(proceed)
+    return parameters, gradients, means, roots.square() + 0.1, steps, owners, settings, *scalars
+
+
+def _stream(draw: Draw, tokens: int, width: int) -> ops.Stream:
+    """Rows of many sizes, so that a missing scale shows, and their squares as a fused block would leave them."""
+    x = draw.constant(tokens, width) * (draw.constant(tokens, 1) / 4 - 0.7).exp()
+    squares = torch.stack([part.float().square().sum(1) for part in x.split(SQUARES_WIDTH, dim=1)], dim=1)
+    return ops.Stream(x.requires_grad_(), squares=squares)
+
+
+def _attention_block(
+    draw: Draw, lengths: list[int], width: int, query_heads: int, kv_heads: int, head_width: int, filler: int = 0
+) -> tuple:
+    tokens, offsets = sum(lengths) + filler, draw.tensor([0, *accumulate(lengths)], torch.int32)
+    rope = ops.rope_tables(torch.arange(tokens, device=draw.device) * 37 % 4099, head_width)
+    projections = [draw.weight(heads * head_width, width) for heads in (query_heads, kv_heads, kv_heads)]
+    rest = draw.weight(head_width), draw.weight(head_width), draw.weight(width, query_heads * head_width)
+    return _stream(draw, tokens, width), offsets, max([1, *lengths]), rope, draw.weight(width), *projections, *rest
+
+
+def _mlp_block(draw: Draw, tokens: int, width: int, inner: int) -> tuple:
+    weights = draw.weight(width), draw.weight(inner, width), draw.weight(inner, width), draw.weight(width, inner)
+    return _stream(draw, tokens, width), *weights
+
+
+def _value_and_squares(stream: ops.Stream) -> tuple[Tensor, Tensor]:
+    value = stream.value()
+    return value, (value.detach().double().square() if stream.squares is None else stream.squares).sum(1)
 
 
 @dataclass(frozen=True)
 class Op:
     function: Callable[..., Any]
-    arguments: Callable[..., tuple]  # from a Draw and one of the rows below
+    arguments: Callable[..., tuple]  # from a Draw and a case
     cases: dict[str, tuple]  # small and awkward, for tests
-    workload: Callable[[int, int], tuple]  # as in the `small` preset, from a batch size and a length
+    case: Callable[[Sizes, list[int], int], tuple]  # for a model's sizes, its sequences' lengths and its filler tokens
     always_float32: tuple[int, ...] = ()  # arguments that keep their type even beside float64
+    slack: int = 1  # times the tolerance, for an op that rounds many times in a row
+    observe: Callable[[Any], Any] = lambda output: output  # brings it to a form that all back ends share
 
     @property
     def name(self) -> str:
         return self.function.__name__
 
 
-_SMALL_LAYER = [(384, 384), (128, 384), (128, 384), (384, 384), (1024, 384), (1024, 384), (384, 1024), (384,), (64,)]
-_ODD_TENSORS = [(129, 131), (), (0,), (7,), (4096,)]
-
-OPS = [
+_OPS = [
     Op(
         ops.add_rms_norm,
         _norm,
@@ -114,7 +133,7 @@ OPS = [
             "one": ((1, 3),),
             "empty": ((0, 8),),
         },
-        lambda batch, length: ((batch * length, 384),),
+        lambda s, lengths, _: ((sum(lengths), s.width),),
     ),
     Op(
         ops.qk_norm_rope,
@@ -127,7 +146,7 @@ OPS = [
             "one": (1, 1, 1, 4),
             "empty": (0, 2, 1, 32),
         },
-        lambda batch, length: (batch * length, 6, 2, 64),
+        lambda s, lengths, _: (sum(lengths), s.query_heads, s.kv_heads, s.head_width),
         always_float32=(4, 5),
     ),
     Op(
@@ -142,13 +161,13 @@ OPS = [
             "only filler": ([0, 0], 2, 1, 32, 3),
             "empty": ([0], 2, 1, 32),
         },
-        lambda batch, length: ([length] * batch, 6, 2, 64),
+        lambda s, lengths, filler: (lengths, s.query_heads, s.kv_heads, s.head_width, filler),
     ),
     Op(
         ops.swiglu,
         _swiglu,
         {"odd": ((3, 61, 101),), "one": ((1,),), "empty": ((0, 8),)},
-        lambda batch, length: ((batch * length, 1024),),
+        lambda s, lengths, _: ((sum(lengths), s.feed_forward or 1024),),
     ),
     Op(
         ops.project,
@@ -159,7 +178,7 @@ OPS = [
             "one": ((1, 1), (1,)),
             "empty": ((0, 8), (4,)),
         },
-        lambda batch, length: ((batch * length, 384), (1024, 1024)),
+        lambda s, lengths, _: ((sum(lengths), s.width), (s.feed_forward, s.feed_forward)),
     ),
     Op(
         ops.patch_mse,
@@ -171,25 +190,49 @@ OPS = [
             "one": ((1, 1), False),
             "empty": ((2, 0, 32),),
         },
-        lambda batch, length: ((batch, length, 32), False),
+        lambda s, lengths, filler: ((sum(lengths), s.patch_elements), filler > 0),
     ),
     Op(
-        ops.norms,
-        _norms,
-        {"odd": (_ODD_TENSORS,), "one": ([(1,)],), "empty": ([(0,)],)},
-        lambda batch, length: (_SMALL_LAYER * 16,),
+        ops.squared_norms,
+        _rows,
+        {"odd": (19, 1031), "one": (1, 1), "empty": (0, 8)},
+        lambda s, lengths, _: (sum(lengths), s.row),
     ),
     Op(
         ops.adamw,
         _adamw,
         {
-            "odd": (_ODD_TENSORS, 70.0),
-            "unclipped": (_ODD_TENSORS, math.inf),
-            "held back": (_ODD_TENSORS, 1.0, False),
-            "one": ([(1,)],),
-            "empty": ([(0,)],),
+            "odd": (19, 1031, 70.0),
+            "unclipped": (4, 1024, math.inf),
+            "held back": (4, 64, 1.0, False),
+            "one": (1, 1),
+            "empty": (0, 8),
         },
-        lambda batch, length: (_SMALL_LAYER * 16,),
-        always_float32=(4,),
+        lambda s, lengths, _: (sum(lengths), s.row),
+        always_float32=(4, 7),
+    ),
+    Op(
+        ops.attention_block,
+        _attention_block,
+        {
+            "odd": ([5, 0, 1, 37], 77, 3, 1, 32, 9),
+            "width 64": ([135, 3], 160, 6, 2, 64, 2),
+            "width 128": ([35], 64, 2, 2, 128),
+            "one": ([1], 8, 2, 1, 32),
+            "empty": ([0], 8, 2, 1, 32),
+        },
+        lambda s, lengths, filler: (lengths, s.width, s.query_heads, s.kv_heads, s.head_width, filler),
+        always_float32=(3,),
+        slack=3,
+        observe=_value_and_squares,
+    ),
+    Op(
+        ops.mlp_block,
+        _mlp_block,
+        {"odd": (131, 77, 139), "model": (9, 256, 384), "one": (1, 8, 8), "empty": (0, 8, 8)},
+        lambda s, lengths, _: (sum(lengths), s.width, s.feed_forward),
+        slack=3,
+        observe=_value_and_squares,
     ),
 ]
+OPS = {op.name: op for op in _OPS}

@@ -1,18 +1,20 @@
 """Every op of the table, on every back end, against float64."""
 
+import copy
 import dataclasses
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from rffm_kernels.equivalence import TOLERANCES, disagreements, in_float64, tensors_in
+from rffm_kernels.equivalence import TOLERANCES, disagreements, in_float64, results, tensors_in
 from rffm_kernels.table import OPS, Draw
-from tests.support import python
+from tests.support import GPU, device_of, needs_triton, python
 
-each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=lambda dtype: str(dtype).removeprefix("torch."))
-CASES = [pytest.param(op, case, id=f"{op.name}-{name}") for op in OPS for name, case in op.cases.items()]
+CASES = [pytest.param(op, case, id=f"{op.name}-{name}") for op in OPS.values() for name, case in op.cases.items()]
 
 
 def odd_arguments(op, device, dtype=torch.float32):
@@ -23,6 +25,29 @@ def odd_arguments(op, device, dtype=torch.float32):
 @pytest.mark.parametrize(("op", "case"), CASES)
 def test_equals_float64(op, case, backend, device, dtype):
     assert disagreements(op, op.arguments(Draw(dtype, device), *case), backend, dtype) == {}
+
+
+@needs_triton
+@each_dtype
+@pytest.mark.parametrize("form", ["triton:default", "triton:plain"])
+@pytest.mark.parametrize(("op", "case"), [case for case in CASES if "_block" in case.id])
+def test_both_forms_of_a_block(op, case, form, dtype):
+    if (form == "triton:plain") == (dtype == torch.float32) and not GPU:
+        pytest.skip("this is the form that `triton` takes above")
+    assert disagreements(op, op.arguments(Draw(dtype, device_of("triton")), *case), form, dtype) == {}
+
+
+@needs_triton
+@pytest.mark.parametrize("index", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "case"), [("attention_block", "width 64"), ("attention_block", "width 128"), ("mlp_block", "odd")]
+)
+def test_every_candidate_tile(name, case, index):
+    from rffm_kernels.triton.tiles import KERNELS
+
+    op, pins = OPS[name], ",".join(f"{kernel}={index}" for kernel in KERNELS[name])
+    arguments = op.arguments(Draw(torch.float16, device_of("triton")), *op.cases[case])
+    assert disagreements(op, arguments, f"triton:{pins}", torch.float16) == {}
 
 
 @each_op
@@ -41,14 +66,39 @@ def test_strided_arguments(op, backend, device):
 
 @each_op
 def test_opcheck(op, backend, device):
+    """The public op, and every op that it launches, forward and backward."""
+    dtype = torch.bfloat16 if op.name.endswith("_block") and backend == "triton" else torch.float32  # to be fused
     arguments = tree_map_only(  # opcheck takes NaN for a change of value
-        torch.Tensor, lambda x: x.detach().nan_to_num().requires_grad_(x.requires_grad), odd_arguments(op, device)
+        torch.Tensor,
+        lambda x: x.detach().nan_to_num().requires_grad_(x.requires_grad),
+        odd_arguments(op, device, dtype),
     )
-    results = torch.library.opcheck(getattr(torch.ops.rffm, op.name).default, arguments, {"backend": backend})
-    assert set(results.values()) == {"SUCCESS"}
+    calls = (
+        {}
+        if op.name.endswith("_block")
+        else {getattr(torch.ops.rffm, op.name).default: (arguments, {"backend": backend})}
+    )
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, launch, types, args=(), kwargs=None):
+            if launch.namespace == "rffm":
+                differentiable = launch.name().endswith("forward")
+                kept = tree_map_only(
+                    torch.Tensor, lambda x: x.detach().clone().requires_grad_(differentiable and x.requires_grad), args
+                )
+                calls[launch] = kept, {}
+            return launch(*args, **kwargs or {})
+
+    with Record():
+        results(op, copy.deepcopy(arguments), backend)
+    assert len(calls) > 1 or backend == "reference" or op.name == "project"
+    for launch, (args, kwargs) in calls.items():
+        assert set(torch.library.opcheck(launch, args, kwargs).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.name not in ("norms", "adamw")], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in OPS.values() if op.name not in ("squared_norms", "adamw")], ids=lambda op: op.name
+)
 def test_gradients_agree_with_finite_differences(op):
     """The oracle's own backward pass."""
     arguments = in_float64(op, odd_arguments(op, "cpu"))
@@ -78,16 +128,19 @@ def wrong_in_one_place(x, tolerance):
 @pytest.mark.parametrize("place", ["output", "gradient"])
 def test_a_planted_bug_fails(op, dtype, fault, place):
     def planted(*arguments, backend):
-        outputs = tensors_in(op.function(*arguments, backend=backend))
+        outputs = tensors_in(op.observe(op.function(*arguments, backend=backend)))
         leaves = [x for x in tensors_in(arguments) if x.requires_grad]
         if backend == "reference":
             return outputs
         if place == "gradient" and leaves:
-            leaves[-1].register_hook(lambda gradient: fault(gradient.contiguous(), TOLERANCES[dtype]))
+            leaves[-1].register_hook(lambda gradient: fault(gradient.contiguous(), op.slack * TOLERANCES[dtype]))
             return outputs
-        return [fault(outputs[0], TOLERANCES[dtype]), *outputs[1:]]
+        return [fault(outputs[0], op.slack * TOLERANCES[dtype]), *outputs[1:]]
 
-    assert disagreements(dataclasses.replace(op, function=planted), odd_arguments(op, "cpu", dtype), "cpu", dtype)
+    planted.__name__ = op.name
+    assert disagreements(
+        dataclasses.replace(op, function=planted, observe=list), odd_arguments(op, "cpu", dtype), "cpu", dtype
+    )
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
@@ -98,7 +151,7 @@ def test_lower_instruction_sets(capability):
 import torch
 from rffm_kernels import cpu, equivalence, table
 assert cpu.INSTRUCTION_SET == {capability!r}
-for op in table.OPS:
+for op in table.OPS.values():
     for name, case in op.cases.items():
         arguments = op.arguments(table.Draw(torch.float32, "cpu"), *case)
         found = equivalence.disagreements(op, arguments, "cpu", torch.float32)

@@ -1,4 +1,4 @@
-"""Every Triton kernel compiles for the GPUs that we name, into the instructions that it should."""
+"""What can be proved of the GPU path without one. `python -m bench.gpu_code` covers more than these have time for."""
 
 import json
 import re
@@ -7,20 +7,37 @@ import pytest
 
 from tests.support import ROOT, needs_triton, python
 
+pytestmark = needs_triton
 
-@needs_triton
-@pytest.mark.parametrize("arch", [80, 89, 90])
-def test_every_kernel_compiles(arch):
-    result = python("-m", "tests.kernels.stand_in", arch, TRITON_INTERPRET=None)
-    assert result.returncode == 0, result.stderr  # too much shared memory is an error too
-    launches = json.loads(result.stdout)
+
+@pytest.mark.parametrize(
+    ("arch", "jobs"),
+    [
+        (80, ["small:fused", "small:plain"]),
+        (89, ["small:fused", "small:plain"]),
+        (90, ["small:fused", "small:plain", "base:fused", "table:types"]),
+    ],
+)
+def test_every_kernel_compiles(arch, jobs, tmp_path):
+    result = python(
+        "-m",
+        "bench.gpu_code",
+        *jobs,
+        f"--arch={arch}",
+        "--processes=1",
+        "--out",
+        tmp_path / "out",
+        TRITON_INTERPRET=None,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
 
     source = "".join(path.read_text() for path in (ROOT / "kernels/rffm_kernels/triton").glob("*.py"))
-    launched = set(re.findall(r"\b(_\w+)\[\(", source)) | set(re.findall(r"_launch\((_\w+)", source))
-    assert {launch["kernel"] for launch in launches} == launched
+    kernels = set(re.findall(r"\b(_\w+)\[(?:\(|grid)", source)) | set(re.findall(r": (_attention_\w+)", source))
+    assert {row["kernel"] for row in json.loads((tmp_path / "out").read_text())} == kernels
 
-    for launch in launches:
-        if launch["dtype"] != "torch.float32" and launch["case"] == "small":
-            assert launch["spills"] == 0, launch
-            assert launch["wide_loads"] > 0, launch
-            assert "attention" not in launch["kernel"] or launch["wgmma" if arch == 90 else "mma"] > 0, launch
+
+def test_the_fused_layer_keeps_to_its_bytes_and_launches():
+    result = python("-m", "bench.traffic", "fused", TRITON_INTERPRET=None)
+    moved, launches, _ = map(float, re.findall(r"\d+\.?\d*", result.stdout))
+    assert 40 < moved <= 60
+    assert 10 < launches <= 18

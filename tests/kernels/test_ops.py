@@ -6,16 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten
 
+import rffm
 import rffm_kernels as ops
-from rffm_kernels.equivalence import disagreements, results
+from rffm.runtime import sizes_of
+from rffm_kernels.equivalence import disagreements, results, tensors_in
 from rffm_kernels.table import OPS, Draw
-
-BY_NAME = {op.name: op for op in OPS}
 
 
 def test_attention_is_sdpa_on_each_sequence(backend, device):
-    q, k, v, offsets, longest = BY_NAME["causal_attention"].arguments(Draw(torch.float32, device), [4, 7], 4, 2, 32, 2)
+    q, k, v, offsets, longest = OPS["causal_attention"].arguments(Draw(torch.float32, device), [4, 7], 4, 2, 32, 2)
     out = ops.causal_attention(q, k, v, offsets, longest, backend)
     for rows in slice(0, 4), slice(4, 11):
         heads = (x[rows].transpose(0, 1).repeat_interleave(4 // x.shape[1], dim=0) for x in (q, k, v))
@@ -25,7 +26,7 @@ def test_attention_is_sdpa_on_each_sequence(backend, device):
 
 def test_attention_over_many_sequences(backend, device):
     """More than one block of offsets, most of them empty."""
-    op = BY_NAME["causal_attention"]
+    op = OPS["causal_attention"]
     q, k, v, offsets, longest = op.arguments(Draw(torch.float32, device), [3] + [0] * 257 + [2], 1, 1, 32)
     with torch.no_grad():
         expected = ops.causal_attention(q, k, v, offsets[[0, 1, -1]], longest, "reference")
@@ -33,9 +34,9 @@ def test_attention_over_many_sequences(backend, device):
 
 
 def test_attention_with_huge_scores(backend, device):
-    op = BY_NAME["causal_attention"]
+    op = OPS["causal_attention"]
     q, *rest = op.arguments(Draw(torch.float32, device), [130], 1, 1, 32)
-    found = results(op.function, (q.detach().mul(200).requires_grad_(), *rest), backend)
+    found = results(op, (q.detach().mul(200).requires_grad_(), *rest), backend)
     assert all(x.isfinite().all() for x in found.values())
 
 
@@ -49,18 +50,16 @@ def test_impossible_offsets_are_refused(backend, offsets):
 
 def test_swiglu_far_from_zero(backend, device):
     gate = torch.tensor([-1e4, -100, -88, -20, 0, 20, 88, 100, 1e4], device=device, requires_grad=True)
-    assert (
-        disagreements(BY_NAME["swiglu"], (gate, torch.ones_like(gate).requires_grad_()), backend, torch.float32) == {}
-    )
+    assert disagreements(OPS["swiglu"], (gate, torch.ones_like(gate).requires_grad_()), backend, torch.float32) == {}
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.name != "adamw"], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.name != "adamw"], ids=lambda op: op.name)
 def test_nan_is_never_swallowed(op, backend, device):
     arguments = op.arguments(Draw(torch.float32, device), *op.cases["one"])
-    first = arguments[0][0] if op.name == "norms" else arguments[0]
+    first = tensors_in(arguments)[0]
     for x in [first, arguments[2]] if op.name == "causal_attention" else [first]:
         x.detach().view(-1)[0] = math.nan
-    assert results(op.function, arguments, backend)["output 0"].isnan().any()
+    assert results(op, arguments, backend)["output 0"].isnan().any()
 
 
 def test_patch_mse_by_hand(backend, device):
@@ -77,57 +76,67 @@ def test_a_constant_patch_normalizes_to_zero(backend, device):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 3e38])
 def test_a_norm_is_finite_where_its_tensor_is(value, backend, device):
-    tensors = [torch.ones(5, device=device), torch.ones(20_000, device=device)]
-    tensors[1][-2:] = value
-    assert ops.norms(tensors, backend).isfinite().tolist() == [True, math.isfinite(value)]
+    x = torch.ones(2, 1000, device=device)
+    x[1, -2:] = value
+    assert ops.squared_norms(x, backend).isfinite().tolist() == [True, math.isfinite(value)]
 
 
-def test_adamw_is_pytorchs(backend, device):
+def test_adamw_on_flat_buffers_is_pytorchs(backend, device):
     draw = Draw(torch.float32, device)
-    theirs = [draw.weight(5, 7), draw.weight(9)]
+    theirs = [draw.weight(50, 70), draw.weight(0), draw.weight(9)]
     optimizer = torch.optim.AdamW(theirs, lr=0.1, betas=(0.0, 0.999), eps=1e-3, weight_decay=0.3)
-    ours = [x.detach().clone() for x in theirs]
-    state = *([torch.zeros_like(x) for x in ours] for _ in range(2)), [draw.tensor(0.0) for _ in ours]
-    settings = draw.tensor([[0.1, 0.0, 0.999, 1e-3, 0.3]] * 2, torch.float64)
+    layout = ops.Layout(theirs)
+    parameters, gradients, means, squares = (layout.zeros() for _ in range(4))
+    layout.gather(theirs, parameters)
+    settings, steps = draw.tensor([[1, 0.1, 0.0, 0.999, 1e-3, 0.3]] * 3, torch.float64), draw.tensor([0.0] * 3)
     for _ in range(4):
-        gradients = [draw.constant(*x.shape) for x in ours]
-        ops.adamw(ours, gradients, *state, settings, draw.tensor(0.5, torch.float64), draw.tensor(True), backend)
-        for parameter, gradient in zip(theirs, gradients, strict=True):
-            parameter.grad = gradient
+        for parameter in theirs:
+            parameter.grad = draw.constant(*parameter.shape)
+        layout.gather([parameter.grad for parameter in theirs], gradients)
+        gate = draw.tensor(0.5), draw.tensor(True)
+        ops.adamw(parameters, gradients, means, squares, steps, layout.owners, settings, *gate, backend)
         torch.nn.utils.clip_grad_norm_(theirs, 0.5)
         optimizer.step()
-    assert_close(ours, theirs)
+    assert_close(layout.views(parameters), theirs)
 
 
 def test_adamw_changes_nothing_after_a_non_finite_gradient(backend, device):
-    arguments = BY_NAME["adamw"].arguments(Draw(torch.float32, device), [(3,), (5000,)])
-    arguments[1][1][-1] = math.inf
-    before = [[x.clone() for x in tensors] for tensors in arguments[:5]]
-    gradient_norms, finite = ops.adamw(*arguments, backend)
-    assert_close(list(arguments[:5]), before, rtol=0, atol=0)
-    assert gradient_norms.isfinite().tolist() == [True, False]
+    arguments = OPS["adamw"].arguments(Draw(torch.float32, device), 2, 100)
+    arguments[1][1, -1] = math.inf
+    before = [x.clone() for x in arguments]
+    gradient_squares, finite = ops.adamw(*arguments, backend)
+    assert_close(list(arguments), before, rtol=0, atol=0)
+    assert gradient_squares.isfinite().tolist() == [True, False]
     assert finite.all()
 
 
 @pytest.mark.parametrize(("which", "value"), [(0, math.nan), (3, math.inf)])
 def test_adamw_reports_a_non_finite_result(which, value, backend, device):
-    arguments = BY_NAME["adamw"].arguments(Draw(torch.float32, device), [(3,), (5000,)])
-    arguments[which][1][-1] = value
+    """One NaN among finite values, which a maximum on a GPU would pass over."""
+    arguments = OPS["adamw"].arguments(Draw(torch.float32, device), 2, 100)
+    arguments[which][1, -1] = value
     assert ops.adamw(*arguments, backend)[1].tolist() == [True, False]
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-@pytest.mark.parametrize("spoil", [lambda x: x[..., :-1], lambda x: x.long(), lambda x: x.to("meta")])
-def test_a_wrong_argument_is_refused(op, spoil, backend, device):
-    arguments = list(op.arguments(Draw(torch.float32, device), *op.cases["odd"]))
-    if op.name == "norms":  # it takes any shapes
-        arguments[0][0] = spoil(arguments[0][0]).long()
-    else:
-        arguments[1] = (
-            [spoil(arguments[1][0]), *arguments[1][1:]] if isinstance(arguments[1], list) else spoil(arguments[1])
-        )
-    with pytest.raises(ValueError, match="must"):
-        op.function(*arguments, backend=backend)
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.name != "squared_norms"], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x[..., None], lambda x: x.to(torch.uint8), lambda x: x.to("meta")],
+    ids=["shape", "type", "device"],
+)
+def test_every_wrong_argument_is_refused(op, spoil, backend, device):
+    leaves, structure = tree_flatten(op.arguments(Draw(torch.float32, device), *op.cases["odd"]))
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            with pytest.raises(ValueError, match="must"):
+                op.function(*structure.unflatten([*leaves[:i], spoil(leaf), *leaves[i + 1 :]]), backend=backend)
+
+
+def test_forward_mode_derivatives_are_right_or_refused():
+    x = torch.ones(3)
+    assert_close(*(torch.func.jvp(lambda x, b=b: ops.swiglu(x, x, b), (x,), (x,)) for b in ("auto", "reference")))
+    with pytest.raises(ops.BackendError, match="forward-mode"):
+        torch.func.jvp(lambda x: ops.swiglu(x, x, "cpu"), (x,), (x,))
 
 
 class Borrower(torch.nn.Module):
@@ -145,7 +154,7 @@ class Borrower(torch.nn.Module):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_ops_work_in_another_compiled_model(autocast, backend, device):
     model, x = Borrower(backend).to(device), Draw(torch.float32, device).constant(2, 5, 24)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, dynamic=autocast, backend="aot_eager")
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         actual = compiled(x)
         model.backend = "reference"
@@ -155,14 +164,14 @@ def test_ops_work_in_another_compiled_model(autocast, backend, device):
     assert_close(*(torch.autograd.grad(y.sum(), model.gain) for y in (actual, expected)), **tolerance)
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_cpu_bits_do_not_depend_on_the_threads(op):
     found, threads = [], torch.get_num_threads()
-    workload = ([(300, 200), (70_000,)],) if op.name in ("norms", "adamw") else op.workload(2, 130)
+    workload = op.case(sizes_of(rffm.load_config("small")), [130, 201], 0)
     try:
         for count in 1, 3:
             torch.set_num_threads(count)
-            found.append(results(op.function, op.arguments(Draw(torch.float32, "cpu"), *workload), "cpu"))
+            found.append(results(op, op.arguments(Draw(torch.float32, "cpu"), *workload), "cpu"))
     finally:
         torch.set_num_threads(threads)
     assert_close(*found, rtol=0, atol=0)

@@ -30,6 +30,10 @@ def describe() -> str:
     return f"C++ kernels for this processor, {INSTRUCTION_SET} build"
 
 
+def fuses(dtype: torch.dtype, head_width: int) -> bool:
+    return False
+
+
 def obstacle(device: torch.device, head_width: int) -> str | None:
     return None if device.type == "cpu" else f"it needs tensors on the CPU, not on {device}"
 

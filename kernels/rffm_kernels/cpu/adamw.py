@@ -3,21 +3,12 @@ from torch import Tensor
 from rffm_kernels.cpu import Exact, call
 
 
-def norms(tensors: list[Tensor], out: Tensor) -> None:
-    call("norms", tensors, [tensor.numel() for tensor in tensors], Exact(out), len(tensors), writes=[])
+def squared_norms(x: Tensor, out: Tensor) -> None:
+    call("squared_norms", x, Exact(out), *x.shape, writes=[])
 
 
 def adamw_update(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
-    settings: Tensor,
-    gradient_scale: Tensor,
-    proceed: Tensor,
-    finite: Tensor,
+    parameters: Tensor, gradients: Tensor, means: Tensor, squares: Tensor, factors: Tensor, finite: Tensor
 ) -> None:
-    lists = parameters, gradients, means, squares, steps, [parameter.numel() for parameter in parameters]
-    scalars = Exact(settings), gradient_scale, proceed
-    call("adamw_update", *lists, *scalars, finite, len(parameters), writes=parameters + means + squares)
+    tensors = parameters, gradients, means, squares, factors, finite
+    call("adamw_update", *tensors, *parameters.shape, writes=[parameters, means, squares])

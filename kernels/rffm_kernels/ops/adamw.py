@@ -1,38 +1,35 @@
-"""AdamW with finite checks and gradient clipping, over lists of tensors and with no host sync."""
+"""AdamW with finite checks and gradient clipping, over flat buffers and with no host sync."""
 
 import torch
 from torch import Tensor
 
-from rffm_kernels.backends import backend_for
-from rffm_kernels.ops.registration import expect, kernel, public
+from rffm_kernels.backends import variant_for
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import adamw as reference
 
-STATE = ("parameters", "means", "squares", "steps")
+STATE = ("parameters", "means", "squares")
 
 
 @public()
-def norms(tensors: list[Tensor], backend: str = "auto") -> Tensor:
-    """The 2-norm of each tensor, with no gradient.
+def squared_norms(x: Tensor, backend: str = "auto") -> Tensor:
+    """Each row's sum of squares, with no gradient.
 
-    Squares are summed in float64, where no float32 overflows: a norm is finite exactly where its whole tensor is.
+    They are summed in float64, where no float32 overflows: a sum is finite exactly where its whole row is.
     """
-    if not tensors:
-        raise ValueError("norms needs at least one tensor")
-    for tensor in tensors:
-        expect("tensor", tensor, tensor.shape, tensors[0].device, tensors[0].dtype)
-    with torch.no_grad():
-        if (backend := backend_for(backend, tensors[0])) == "reference":
-            return reference.norms(tensors)
-        return _norms(tensors, backend)
+    expect_rows("x", x, dimensions=2)
+    if (variant := variant_for("squared_norms", backend, x, row=x.shape[1])) == "reference":
+        return reference.squared_norms(x.detach())
+    return _squared_norms(x.detach(), variant)
 
 
-@public(mutates=STATE)
+@public(mutates=(*STATE, "steps"))
 def adamw(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
+    parameters: Tensor,
+    gradients: Tensor,
+    means: Tensor,
+    squares: Tensor,
+    steps: Tensor,
+    owners: Tensor,
     settings: Tensor,
     max_norm: Tensor,
     proceed: Tensor,
@@ -40,48 +37,49 @@ def adamw(
 ) -> tuple[Tensor, Tensor]:
     """Clip the gradients to a joint norm of `max_norm` and take one step of `torch.optim.AdamW`, in place.
 
-    `means`, `squares` and `steps` are its `exp_avg`, `exp_avg_sq` and `step`. `settings` is float64, with a row for
-    each parameter: learning rate, beta 1, beta 2, eps and weight decay. `max_norm` (float64) and `proceed` (bool) are
-    scalars. Nothing changes unless `proceed` holds and all gradients are finite; the gradients never do.
+    The first four are buffers of one `Layout`, and `owners` gives the tensor that each row belongs to. For each tensor,
+    `steps` has a float32 count, and `settings` six float64s: 1 to update it or 0 to leave it, learning rate, beta 1,
+    beta 2, eps and weight decay. `max_norm` (float32) and `proceed` (bool) are scalars. Nothing changes unless
+    `proceed` holds and all gradients are finite; the gradients never do.
 
-    Returns each gradient's norm, and whether the update left each parameter and its state finite.
+    Returns, for each row, the gradient's squared norm, and whether the update left the row and its state finite.
     """
-    gradient_norms = norms(gradients, backend)
-    device, dtype = gradients[0].device, gradients[0].dtype
-    for gradient, step, *state in zip(gradients, steps, parameters, means, squares, strict=True):
-        expect("step", step, (), device, torch.float32)
-        for name, tensor in zip(STATE, state, strict=False):
-            expect(name, tensor, gradient.shape, device, dtype)
-            if not tensor.is_contiguous():
-                raise ValueError(f"{name} are updated in place, and must be contiguous")
-    expect("settings", settings, (len(parameters), 5), device, torch.float64)
-    expect("max_norm", max_norm, (), device, torch.float64)
+    device = gradients.device
+    for name, buffer in zip(STATE, (parameters, means, squares), strict=True):
+        expect(name, buffer, gradients.shape, device, gradients.dtype)
+        if not buffer.is_contiguous():
+            raise ValueError(f"{name} are updated in place, and must be contiguous")
+    expect("steps", steps, (steps.numel(),), device, torch.float32)
+    expect("owners", owners, gradients.shape[:1], device, torch.int64)
+    expect("settings", settings, (steps.numel(), 6), device, torch.float64)
+    expect("max_norm", max_norm, (), device, torch.float32)
     expect("proceed", proceed, (), device, torch.bool)
 
-    total = torch.linalg.vector_norm(gradient_norms)
-    scale = (max_norm / (total + 1e-6)).clamp_max(1).float()
-    arguments = parameters, gradients, means, squares, steps, settings, scale, proceed & total.isfinite()
+    gradient_squares = squared_norms(gradients, backend)
+    norm = gradient_squares.sum().sqrt()
+    # In float64, because 1 - beta cancels most of a float32.
+    wanted, learning_rate, beta1, beta2, eps, weight_decay = settings.unbind(1)
+    active = (wanted != 0) & proceed & norm.isfinite()
+    steps.add_(active)
+    scale = (max_norm / (norm + 1e-6)).clamp_max(1).expand_as(eps)
+    decay, step_size = 1 - learning_rate * weight_decay, learning_rate / (1 - beta1**steps)
+    factors = torch.stack(
+        [active.double(), scale, 1 - beta1, 1 - beta2, decay, step_size, (1 - beta2**steps).rsqrt(), eps], 1
+    )
+    factors = factors.to(torch.promote_types(gradients.dtype, torch.float32)).index_select(0, owners)
     with torch.no_grad():
-        if (backend := backend_for(backend, parameters[0])) == "reference":
-            return gradient_norms, reference.adamw_update(*arguments)
-        return gradient_norms, _adamw_update(*arguments, backend)
+        if (variant := variant_for("adamw", backend, gradients, row=gradients.shape[1])) == "reference":
+            return gradient_squares, reference.adamw_update(parameters, gradients, means, squares, factors)
+        return gradient_squares, _adamw_update(parameters, gradients, means, squares, factors, variant)
 
 
 @kernel()
-def _norms(tensors: list[Tensor], backend: str) -> Tensor:
-    return tensors[0].new_empty(len(tensors), dtype=torch.float64)
+def _squared_norms(x: Tensor, variant: str) -> Tensor:
+    return x.new_empty(len(x), dtype=torch.float64)
 
 
 @kernel(mutates=STATE)
 def _adamw_update(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[Tensor],
-    settings: Tensor,
-    gradient_scale: Tensor,
-    proceed: Tensor,
-    backend: str,
+    parameters: Tensor, gradients: Tensor, means: Tensor, squares: Tensor, factors: Tensor, variant: str
 ) -> Tensor:
-    return proceed.new_empty(len(parameters))
+    return parameters.new_empty(len(parameters), dtype=torch.bool)

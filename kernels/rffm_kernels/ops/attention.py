@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rffm_kernels.backends import backend_for
+from rffm_kernels.backends import length_class, token_class, variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
 from rffm_kernels.reference import attention as reference
+
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @public()
@@ -22,36 +25,48 @@ def causal_attention(
     expect_rows("q", q, dimensions=3)
     expect_rows("k", k, dimensions=3)
     tokens, heads, width = q.shape
-    if heads % k.shape[1]:
-        raise ValueError(f"{heads} query heads cannot share {k.shape[1]} key heads evenly")
     expect("k", k, (tokens, k.shape[1], width), q.device, q.dtype)
     expect("v", v, k.shape, q.device, q.dtype)
-    expect("offsets", offsets, (max(offsets.numel(), 1),), q.device, torch.int32)
-    if (backend := backend_for(backend, q, head_width=int(width))) == "reference":
+    check_attention(heads, k.shape[1], q.device, offsets)
+    classes = {"tokens": token_class(tokens), "length": length_class(tokens, offsets.shape[0] - 1, max_length)}
+    variant = variant_for(
+        "causal_attention", backend, q, query_heads=heads, kv_heads=k.shape[1], head_width=width, **classes
+    )
+    if variant == "reference:cudnn":
+        with sdpa_kernel(CUDNN_FIRST, set_priority=True):
+            return reference.causal_attention(q, k, v, offsets, max_length)
+    if variant == "reference":
         return reference.causal_attention(q, k, v, offsets, max_length)
-    return _attention_forward(q, k, v, offsets, backend)[0]
+    return _attention_forward(q, k, v, offsets, variant)[0]
+
+
+def check_attention(query_heads: int, kv_heads: int, device: torch.device, offsets: Tensor) -> None:
+    if query_heads % kv_heads:
+        raise ValueError(f"the key heads ({kv_heads}) must divide the query heads ({query_heads})")
+    expect("offsets", offsets, (max(offsets.numel(), 1),), device, torch.int32)
 
 
 @kernel()
-def _attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def _attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, variant: str) -> tuple[Tensor, Tensor]:
     return fresh(q), q.new_empty(q.shape[:2], dtype=torch.float32)  # the output, and the log of each softmax's sum
 
 
 @kernel()
 def _attention_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, offsets: Tensor, backend: str
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, offsets: Tensor, variant: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     return fresh(q), fresh(k), fresh(v)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, offsets, ctx.backend = inputs
+    q, k, v, offsets, ctx.variant = inputs
     ctx.save_for_backward(q, k, v, *output, offsets)
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple:
-    return *_attention_backward(dout, *ctx.saved_tensors, ctx.backend), None, None
+def _backward(ctx: Any, dout: Tensor, _: None) -> tuple:
+    return *_attention_backward(dout, *ctx.saved_tensors, ctx.variant), None, None
 
 
 _attention_forward.register_autograd(_backward, setup_context=_save)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rffm_kernels.backends import backend_for
+from rffm_kernels.backends import variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
 from rffm_kernels.reference import norm as reference
 
@@ -18,21 +18,22 @@ def add_rms_norm(
     expect("weight", weight, x.shape[-1:], x.device)
     if update is not None:
         expect("update", update, x.shape, x.device)
-    if (backend := backend_for(backend, x)) == "reference":
+    variant = variant_for("add_rms_norm", backend, x, width=x.shape[-1])
+    if variant == "reference":
         return reference.add_rms_norm(x, update, weight, eps)
-    return _add_rms_norm_forward(x, update, weight, eps, backend)
+    return _add_rms_norm_forward(x, update, weight, eps, variant)
 
 
 @kernel()
 def _add_rms_norm_forward(
-    x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: str
+    x: Tensor, update: Tensor | None, weight: Tensor, eps: float, variant: str
 ) -> tuple[Tensor, Tensor]:
     return fresh(x), fresh(x)
 
 
 @kernel()
 def _add_rms_norm_backward(
-    dnormed: Tensor, dsummed: Tensor, summed: Tensor, weight: Tensor, eps: float, backend: str
+    dnormed: Tensor, dsummed: Tensor, summed: Tensor, weight: Tensor, eps: float, variant: str
 ) -> tuple[Tensor, Tensor]:
     return fresh(summed), fresh(weight)
 

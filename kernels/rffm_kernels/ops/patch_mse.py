@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rffm_kernels.backends import backend_for
+from rffm_kernels.backends import variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
 from rffm_kernels.reference import patch_mse as reference
 
@@ -20,21 +20,22 @@ def patch_mse(prediction: Tensor, target: Tensor, mask: Tensor, eps: float = 1e-
     expect_rows("prediction", prediction)
     expect("target", target, prediction.shape, prediction.device)
     expect("mask", mask, prediction.shape, prediction.device, torch.bool)
-    if (backend := backend_for(backend, prediction)) == "reference":
+    variant = variant_for("patch_mse", backend, prediction, patch_elements=prediction.shape[-1])
+    if variant == "reference":
         errors = reference.patch_errors(prediction, target.detach(), mask, eps)
     else:
-        errors = _patch_errors_forward(prediction, target.detach(), mask, eps, backend)
+        errors = _patch_errors_forward(prediction, target.detach(), mask, eps, variant)
     return errors.sum() / mask.count_nonzero().clamp_min(1)
 
 
 @kernel()
-def _patch_errors_forward(prediction: Tensor, target: Tensor, mask: Tensor, eps: float, backend: str) -> Tensor:
+def _patch_errors_forward(prediction: Tensor, target: Tensor, mask: Tensor, eps: float, variant: str) -> Tensor:
     return prediction.new_empty(prediction.shape[:-1], dtype=torch.float32)
 
 
 @kernel()
 def _patch_errors_backward(
-    derrors: Tensor, prediction: Tensor, target: Tensor, mask: Tensor, eps: float, backend: str
+    derrors: Tensor, prediction: Tensor, target: Tensor, mask: Tensor, eps: float, variant: str
 ) -> Tensor:
     return fresh(prediction)
 

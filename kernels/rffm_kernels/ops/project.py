@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rffm_kernels.backends import backend_for
+from rffm_kernels.backends import variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
 from rffm_kernels.reference import project as reference
 
@@ -19,34 +19,39 @@ def project(x: Tensor, weights: list[Tensor], backend: str = "auto") -> list[Ten
     for weight in weights:
         expect_rows("weight", weight, dimensions=2)
         expect("weight", weight, (weight.shape[0], x.shape[-1]), x.device)
-    if x.dtype == torch.float32 and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    x = x.to(autocast_dtype(x))
     # The C++ product is for float32. On a GPU, and in 16 bits, torch's BLAS has matrix units to use.
-    if backend_for(backend, x) == "cpu" and x.dtype == torch.float32:
+    if variant_for("project", backend, x) == "cpu" and x.dtype == torch.float32:
         return _project_forward(x, weights, "cpu")
     return reference.project(x, weights)
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The type that a matrix product of x runs in."""
+    casts = x.dtype == torch.float32 and x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
+
+
 @kernel()
-def _project_forward(x: Tensor, weights: list[Tensor], backend: str) -> list[Tensor]:
+def _project_forward(x: Tensor, weights: list[Tensor], variant: str) -> list[Tensor]:
     return [x.new_empty(*x.shape[:-1], weight.shape[0]) for weight in weights]
 
 
 @kernel()
 def _project_backward(
-    douts: list[Tensor], x: Tensor, weights: list[Tensor], backend: str
+    douts: list[Tensor], x: Tensor, weights: list[Tensor], variant: str
 ) -> tuple[Tensor, list[Tensor]]:
     return fresh(x), [fresh(weight) for weight in weights]
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    x, weights, ctx.backend = inputs
+    x, weights, ctx.variant = inputs
     ctx.save_for_backward(x, *weights)
 
 
 def _backward(ctx: Any, douts: list[Tensor]) -> tuple:
     x, *weights = ctx.saved_tensors
-    return *_project_backward(douts, x, weights, ctx.backend), None
+    return *_project_backward(douts, x, weights, ctx.variant), None
 
 
 _project_forward.register_autograd(_backward, setup_context=_save)

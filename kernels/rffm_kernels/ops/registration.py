@@ -3,48 +3,45 @@
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-P = ParamSpec("P")
-R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _library = torch.library.Library("rffm", "FRAGMENT")
 
 
-def public(mutates: Sequence[str] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Register an op that checks its arguments and calls a back end. The compiler sees through it."""
+def public(mutates: Sequence[str] = ()) -> Callable[[F], F]:
+    """Register a function that checks its arguments and calls a back end as `torch.ops.rffm.NAME`.
 
-    def register(function: Callable[P, R]) -> Callable[P, R]:
-        name = function.__name__
-        _library.define(name + torch.library.infer_schema(function, mutates_args=mutates))
-        _library.impl(name, function, "CompositeImplicitAutograd")
-        op = getattr(torch.ops.rffm, name).default
+    The function itself is left as it is. The compiler then traces it, and keys its caches by the variant that it chose.
+    """
 
-        @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return op(*args, **kwargs)
-
-        return call
+    def register(function: F) -> F:
+        _library.define(function.__name__ + torch.library.infer_schema(function, mutates_args=mutates))
+        _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+        return function
 
     return register
 
 
-def kernel(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
     """Register a launch that is opaque to the compiler, from a function that only allocates its outputs.
 
-    That function's last argument names the back end. The launch is the back end's function of the same name, in the
-    file of the same name. It gets the other arguments, contiguous, and then the outputs to fill.
+    That function's last argument is the variant. The launch is the back end's function of the same name, by default in
+    the file of the same name. It gets the other arguments, contiguous, then the outputs to fill, and any pinned tiles.
     """
 
     def register(allocate: Callable[..., Any]) -> torch.library.CustomOpDef:
-        file, name = allocate.__module__.rpartition(".")[2], allocate.__name__
+        module, name = file or allocate.__module__.rpartition(".")[2], allocate.__name__
 
         @functools.cache
-        def launcher(backend: str) -> Callable[..., None]:
-            return getattr(importlib.import_module(f"rffm_kernels.{backend}.{file}"), name.lstrip("_"))
+        def launcher(variant: str) -> Callable[..., None]:
+            backend, _, pins = variant.partition(":")
+            launch = getattr(importlib.import_module(f"rffm_kernels.{backend}.{module}"), name.lstrip("_"))
+            return functools.partial(launch, pins=pins) if "=" in pins else launch
 
         @functools.wraps(allocate)
         def run(*args: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rffm_kernels.backends import backend_for
+from rffm_kernels.backends import variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
 from rffm_kernels.reference import rope as reference
 
@@ -35,21 +35,28 @@ def qk_norm_rope(
     expect_rows("q", q, dimensions=3)
     expect_rows("k", k, dimensions=3)
     tokens, _, width = q.shape
-    if width % 2:
-        raise ValueError(f"RoPE needs an even head width, not {width}")
     expect("k", k, (tokens, k.shape[1], width), q.device, q.dtype)
-    expect("q_weight", q_weight, (width,), q.device)
-    expect("k_weight", k_weight, (width,), q.device)
-    expect("cos", cos, (tokens, width // 2), q.device, torch.float32)
-    expect("sin", sin, (tokens, width // 2), q.device, torch.float32)
-    if (backend := backend_for(backend, q)) == "reference":
+    check_rope(tokens, width, q.device, q_weight, k_weight, cos, sin)
+    variant = variant_for("qk_norm_rope", backend, q, query_heads=q.shape[1], kv_heads=k.shape[1], head_width=width)
+    if variant == "reference":
         return reference.qk_norm_rope(q, k, q_weight, k_weight, cos.detach(), sin.detach(), eps)
-    return _qk_norm_rope_forward(q, k, q_weight, k_weight, cos.detach(), sin.detach(), eps, backend)
+    return _qk_norm_rope_forward(q, k, q_weight, k_weight, cos.detach(), sin.detach(), eps, variant)
+
+
+def check_rope(
+    tokens: int, width: int, device: torch.device, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor
+) -> None:
+    if width % 2 or not width:
+        raise ValueError(f"the head width must be even, not {width}")
+    expect("q_weight", q_weight, (width,), device)
+    expect("k_weight", k_weight, (width,), device)
+    expect("cos", cos, (tokens, width // 2), device, torch.float32)
+    expect("sin", sin, (tokens, width // 2), device, torch.float32)
 
 
 @kernel()
 def _qk_norm_rope_forward(
-    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float, backend: str
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float, variant: str
 ) -> tuple[Tensor, Tensor]:
     return fresh(q), fresh(k)
 
@@ -65,7 +72,7 @@ def _qk_norm_rope_backward(
     cos: Tensor,
     sin: Tensor,
     eps: float,
-    backend: str,
+    variant: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return fresh(q), fresh(k), fresh(q_weight), fresh(k_weight)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rffm_kernels.backends import backend_for
+from rffm_kernels.backends import variant_for
 from rffm_kernels.ops.registration import expect, fresh, kernel, public
 from rffm_kernels.reference import swiglu as reference
 
@@ -14,28 +14,29 @@ def swiglu(gate: Tensor, up: Tensor, backend: str = "auto") -> Tensor:
     """Return `silu(gate) * up`, for two tensors of one shape and type."""
     expect("gate", gate, gate.shape, gate.device)
     expect("up", up, gate.shape, gate.device, gate.dtype)
-    if (backend := backend_for(backend, gate)) == "reference":
+    variant = variant_for("swiglu", backend, gate)
+    if variant == "reference":
         return reference.swiglu(gate, up)
-    return _swiglu_forward(gate, up, backend)
+    return _swiglu_forward(gate, up, variant)
 
 
 @kernel()
-def _swiglu_forward(gate: Tensor, up: Tensor, backend: str) -> Tensor:
+def _swiglu_forward(gate: Tensor, up: Tensor, variant: str) -> Tensor:
     return fresh(gate)
 
 
 @kernel()
-def _swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def _swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor, variant: str) -> tuple[Tensor, Tensor]:
     return fresh(gate), fresh(up)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    gate, up, ctx.backend = inputs
+    gate, up, ctx.variant = inputs
     ctx.save_for_backward(gate, up)
 
 
 def _backward(ctx: Any, dout: Tensor) -> tuple:
-    return *_swiglu_backward(dout, *ctx.saved_tensors, ctx.backend), None
+    return *_swiglu_backward(dout, *ctx.saved_tensors, ctx.variant), None
 
 
 _swiglu_forward.register_autograd(_backward, setup_context=_save)

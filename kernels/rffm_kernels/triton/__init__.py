@@ -16,6 +16,11 @@ def describe() -> str:
     return f"Triton {triton.__version__} kernels for this GPU"
 
 
+def fuses(dtype: torch.dtype, head_width: int) -> bool:
+    """Float32 products have no tensor cores to use, and cuBLAS does them better."""
+    return dtype != torch.float32 and head_width in (0, 32, 64, 128)
+
+
 def obstacle(device: torch.device, head_width: int) -> str | None:
     if head_width > MAX_HEAD_WIDTH:
         return f"its attention takes head widths up to {MAX_HEAD_WIDTH}, not {head_width}"

@@ -1,16 +1,20 @@
 """Flash attention over packed sequences.
 
 The G query heads that share a key head are stacked as rows: row r of a sequence is head r % G of token r // G. A
-program then loads K and V once for the whole group. The backward pass is one kernel for dQ and one for dK and dV, so
-it needs no atomics. Softmaxes are in base 2.
+program then loads K and V once for the whole group. A tile of scores is ROWS such rows by COLUMNS keys, and a head of
+width D is padded to WIDTH. The backward pass is one kernel for dQ and one for dK and dV, so it needs no atomics.
+Softmaxes are in base 2.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from rffm_kernels.triton.qkv_gradients import store_key_value_gradients, store_query_gradients
+from rffm_kernels.triton.tiles import Tile, tile_for
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -42,14 +46,14 @@ def _heads(start, rows, G: tl.constexpr, HKV: tl.constexpr):
 
 
 @triton.jit
-def _load(ptr, heads, live, D: tl.constexpr, COLUMNS: tl.constexpr):
-    columns = tl.arange(0, COLUMNS)[None, :]
+def _load(ptr, heads, live, D: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
     return tl.load(ptr + heads.to(tl.int64)[:, None] * D + columns, live[:, None] & (columns < D), other=0.0)
 
 
 @triton.jit
-def _store(ptr, heads, live, x, D: tl.constexpr, COLUMNS: tl.constexpr):
-    columns = tl.arange(0, COLUMNS)[None, :]
+def _store(ptr, heads, live, x, D: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
     tl.store(ptr + heads.to(tl.int64)[:, None] * D + columns, x, live[:, None] & (columns < D))
 
 
@@ -59,85 +63,91 @@ def _dot(a, b, total=None):
 
 
 @triton.jit
-def _key_range(first_row, length, G: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr):
+def _key_range(first_row, length, G: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """The keys that a tile of rows sees: whole blocks that need no mask, then the rest."""
     end = tl.where(first_row < length * G, tl.minimum((first_row + ROWS - 1) // G + 1, length), 0)
-    return tl.minimum(first_row // G + 1, end) // KEYS * KEYS, end
+    return tl.minimum(first_row // G + 1, end) // COLUMNS * COLUMNS, end
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["sequences", "tokens"])
 def _attention_forward(
     q_ptr, k_ptr, v_ptr, out_ptr, log_sums_ptr, offsets_ptr, sequences, tokens, scale,
-    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     slot = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows first: they take longest
     start, length, written, first_row = _locate(offsets_ptr, sequences, tokens, slot, G, ROWS)
     rows = first_row + tl.arange(0, ROWS)
     heads = _heads(start, rows, G, HKV)
-    q = _load(q_ptr, heads, rows < length * G, D, COLUMNS)
+    q = _load(q_ptr, heads, rows < length * G, D, WIDTH)
     peak, total = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
-    out = tl.zeros((ROWS, COLUMNS), tl.float32)
-    diagonal, end = _key_range(first_row, length, G, ROWS, KEYS)
+    out = tl.zeros((ROWS, WIDTH), tl.float32)
+    diagonal, end = _key_range(first_row, length, G, ROWS, COLUMNS)
     for MASKED in tl.static_range(2):
-        for first in range(diagonal if MASKED else 0, end if MASKED else diagonal, KEYS):
-            keys = first + tl.arange(0, KEYS)
+        for first in range(diagonal if MASKED else 0, end if MASKED else diagonal, COLUMNS):
+            keys = first + tl.arange(0, COLUMNS)
             kv_heads = _heads(start, keys, 1, HKV)
-            scores = _dot(q, tl.trans(_load(k_ptr, kv_heads, keys < end, D, COLUMNS))) * (scale * LOG2_E)
+            scores = _dot(q, tl.trans(_load(k_ptr, kv_heads, keys < end, D, WIDTH))) * (scale * LOG2_E)
             if MASKED:
                 scores = tl.where(keys[None, :] * G <= rows[:, None], scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, axis=1))
             weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            out = _dot(weights, _load(v_ptr, kv_heads, keys < end, D, COLUMNS), out * fade[:, None])
+            out = _dot(weights, _load(v_ptr, kv_heads, keys < end, D, WIDTH), out * fade[:, None])
             peak, total = new_peak, total * fade + tl.sum(weights, axis=1)
     total = tl.where(end > 0, total, 1.0)
-    _store(out_ptr, heads, rows < written * G, out / total[:, None], D, COLUMNS)
+    _store(out_ptr, heads, rows < written * G, out / total[:, None], D, WIDTH)
     tl.store(log_sums_ptr + heads, tl.where(end > 0, peak + tl.log2(total), 0.0), rows < written * G)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["sequences", "tokens"])
 def _attention_backward_q(
-    dout_ptr, q_ptr, k_ptr, v_ptr, out_ptr, log_sums_ptr, deltas_ptr, dq_ptr, offsets_ptr, sequences, tokens, scale,
-    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    dout_ptr, q_ptr, k_ptr, v_ptr, out_ptr, log_sums_ptr, deltas_ptr, dq_ptr, fused,
+    offsets_ptr, sequences, tokens, scale,
+    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     slot = tl.num_programs(0) - 1 - tl.program_id(0)
     start, length, written, first_row = _locate(offsets_ptr, sequences, tokens, slot, G, ROWS)
     rows = first_row + tl.arange(0, ROWS)
     heads, live = _heads(start, rows, G, HKV), rows < length * G
-    q, dout = _load(q_ptr, heads, live, D, COLUMNS), _load(dout_ptr, heads, live, D, COLUMNS)
+    q, dout = _load(q_ptr, heads, live, D, WIDTH), _load(dout_ptr, heads, live, D, WIDTH)
     log_sums = tl.load(log_sums_ptr + heads, live, other=0.0)
-    deltas = tl.sum(dout.to(tl.float32) * _load(out_ptr, heads, live, D, COLUMNS).to(tl.float32), axis=1)
+    deltas = tl.sum(dout.to(tl.float32) * _load(out_ptr, heads, live, D, WIDTH).to(tl.float32), axis=1)
     tl.store(deltas_ptr + heads, deltas, live)
-    dq = tl.zeros((ROWS, COLUMNS), tl.float32)
-    diagonal, end = _key_range(first_row, length, G, ROWS, KEYS)
+    dq = tl.zeros((ROWS, WIDTH), tl.float32)
+    diagonal, end = _key_range(first_row, length, G, ROWS, COLUMNS)
     for MASKED in tl.static_range(2):
-        for first in range(diagonal if MASKED else 0, end if MASKED else diagonal, KEYS):
-            keys = first + tl.arange(0, KEYS)
+        for first in range(diagonal if MASKED else 0, end if MASKED else diagonal, COLUMNS):
+            keys = first + tl.arange(0, COLUMNS)
             kv_heads = _heads(start, keys, 1, HKV)
-            k, v = _load(k_ptr, kv_heads, keys < end, D, COLUMNS), _load(v_ptr, kv_heads, keys < end, D, COLUMNS)
+            k, v = _load(k_ptr, kv_heads, keys < end, D, WIDTH), _load(v_ptr, kv_heads, keys < end, D, WIDTH)
             weights = tl.exp2(_dot(q, tl.trans(k)) * (scale * LOG2_E) - log_sums[:, None])
             if MASKED:
                 weights = tl.where(keys[None, :] * G <= rows[:, None], weights, 0.0)
             dq = _dot(weights * (_dot(dout, tl.trans(v)) - deltas[:, None]), k, dq)
-    _store(dq_ptr, heads, rows < written * G, dq * scale, D, COLUMNS)
+    if fused is None:
+        _store(dq_ptr, heads, rows < written * G, dq * scale, D, WIDTH)
+    else:
+        store_query_gradients(dq_ptr, fused, heads, rows < written * G, dq * scale, G * HKV, HKV)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["sequences", "tokens"])
 def _attention_backward_kv(
-    dout_ptr, q_ptr, k_ptr, v_ptr, log_sums_ptr, deltas_ptr, dk_ptr, dv_ptr, offsets_ptr, sequences, tokens, scale,
-    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    dout_ptr, q_ptr, k_ptr, v_ptr, log_sums_ptr, deltas_ptr, dk_ptr, dv_ptr, fused,
+    offsets_ptr, sequences, tokens, scale,
+    G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    start, length, written, first_key = _locate(offsets_ptr, sequences, tokens, tl.program_id(0), 1, KEYS)
-    keys = first_key + tl.arange(0, KEYS)
+    start, length, written, first_key = _locate(offsets_ptr, sequences, tokens, tl.program_id(0), 1, COLUMNS)
+    keys = first_key + tl.arange(0, COLUMNS)
     kv_heads = _heads(start, keys, 1, HKV)
-    k, v = _load(k_ptr, kv_heads, keys < length, D, COLUMNS), _load(v_ptr, kv_heads, keys < length, D, COLUMNS)
-    dk, dv = tl.zeros((KEYS, COLUMNS), tl.float32), tl.zeros((KEYS, COLUMNS), tl.float32)
+    k, v = _load(k_ptr, kv_heads, keys < length, D, WIDTH), _load(v_ptr, kv_heads, keys < length, D, WIDTH)
+    dk, dv = tl.zeros((COLUMNS, WIDTH), tl.float32), tl.zeros((COLUMNS, WIDTH), tl.float32)
     end = length * G
-    past_diagonal = tl.minimum(first_key * G + tl.cdiv(KEYS * G, ROWS) * ROWS, end)
+    past_diagonal = tl.minimum(first_key * G + tl.cdiv(COLUMNS * G, ROWS) * ROWS, end)
     for MASKED in tl.static_range(2):
-        for first in range(first_key * G if MASKED else past_diagonal, past_diagonal if MASKED else end, ROWS):
-            rows = first + tl.arange(0, ROWS)
+        low = first_key * G if MASKED else past_diagonal
+        for first in range(0, (past_diagonal if MASKED else end) - low, ROWS):  # from 0, or Triton 3.8 loads by 2 bytes
+            rows = low + first + tl.arange(0, ROWS)
             heads, live = _heads(start, rows, G, HKV), rows < end
-            q, dout = _load(q_ptr, heads, live, D, COLUMNS), _load(dout_ptr, heads, live, D, COLUMNS)
+            q, dout = _load(q_ptr, heads, live, D, WIDTH), _load(dout_ptr, heads, live, D, WIDTH)
             log_sums = tl.load(log_sums_ptr + heads, live, other=0.0)
             # K Q^T directly: on Hopper, Triton 3.4 to 3.7.0 miscompile a transposed product that feeds another.
             weights = tl.exp2(_dot(k, tl.trans(q)) * (scale * LOG2_E) - log_sums[None, :])
@@ -146,36 +156,35 @@ def _attention_backward_kv(
             dv = _dot(weights, dout, dv)
             deltas = tl.load(deltas_ptr + heads, live, other=0.0)
             dk = _dot(weights * (_dot(v, tl.trans(dout)) - deltas[None, :]), q, dk)
-    _store(dk_ptr, kv_heads, keys < written, dk * scale, D, COLUMNS)
-    _store(dv_ptr, kv_heads, keys < written, dv, D, COLUMNS)
+    if fused is None:
+        _store(dk_ptr, kv_heads, keys < written, dk * scale, D, WIDTH)
+        _store(dv_ptr, kv_heads, keys < written, dv, D, WIDTH)
+    else:
+        store_key_value_gradients(dk_ptr, dv_ptr, fused, kv_heads, keys < written, dk * scale, dv, v, G * HKV, HKV)
 
 
-class Tile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
+class Launch:
+    """One of the three kernels, with its tile and its grid."""
+
+    def __init__(self, name: str, q: Tensor, k: Tensor, offsets: Tensor, pins: str) -> None:
+        (tokens, query_heads, width), kv_heads, sequences = q.shape, k.shape[1], len(offsets) - 1
+        group, self.kernel = query_heads // kv_heads, _KERNELS[name]
+        self.tile: Tile = tile_for(f"attention_{name}", pins, q.dtype, width)
+        tiles = tokens // self.tile.columns if name == "backward_kv" else tokens * group // self.tile.rows
+        self.grid = tiles + sequences + 1, kv_heads
+        self.programs = self.grid[0] * kv_heads
+        padded = max(16, triton.next_power_of_2(width))
+        self.sizes = offsets, sequences, tokens, width**-0.5, group, kv_heads, width, padded
+
+    def __call__(self, *arguments: Any) -> None:
+        self.kernel[self.grid](*arguments, *self.sizes, **self.tile.options)
 
 
-def _tile(kernel: triton.JITFunction, dtype: torch.dtype, columns: int) -> Tile:
-    if dtype == torch.float32:  # no tensor cores, so the operands of a product sit in registers too
-        return Tile(16 if columns > 64 else 32, 32, 8, 1)
-    if kernel is _attention_backward_kv:
-        return Tile(32 if columns > 64 else 64, 64, 4, 2)
-    return Tile(64, 64, 4, 2)
+_KERNELS = {"forward": _attention_forward, "backward_q": _attention_backward_q, "backward_kv": _attention_backward_kv}
 
 
-def _launch(kernel: triton.JITFunction, q: Tensor, k: Tensor, offsets: Tensor, *tensors: Tensor) -> None:
-    (tokens, query_heads, width), kv_heads, sequences = q.shape, k.shape[1], len(offsets) - 1
-    group, columns = query_heads // kv_heads, max(16, triton.next_power_of_2(width))
-    tile = _tile(kernel, q.dtype, columns)
-    slots = tokens // tile.keys if kernel is _attention_backward_kv else tokens * group // tile.rows
-    sizes = sequences, tokens, width**-0.5, group, kv_heads, width, columns, tile.rows, tile.keys
-    kernel[(slots + sequences + 1, kv_heads)](*tensors, offsets, *sizes, num_warps=tile.warps, num_stages=tile.stages)
-
-
-def attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, out: Tensor, log_sums: Tensor) -> None:
-    _launch(_attention_forward, q, k, offsets, q, k, v, out, log_sums)
+def attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *out: Tensor, pins: str = "") -> None:
+    Launch("forward", q, k, offsets, pins)(q, k, v, *out)
 
 
 def attention_backward(
@@ -186,10 +195,10 @@ def attention_backward(
     out: Tensor,
     log_sums: Tensor,
     offsets: Tensor,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
+    *gradients: Tensor,
+    pins: str = "",
 ) -> None:
+    dq, dk, dv = gradients
     deltas = torch.empty_like(log_sums)  # each row's dout . out: the first kernel writes them for the second
-    _launch(_attention_backward_q, q, k, offsets, dout, q, k, v, out, log_sums, deltas, dq)
-    _launch(_attention_backward_kv, q, k, offsets, dout, q, k, v, log_sums, deltas, dk, dv)
+    Launch("backward_q", q, k, offsets, pins)(dout, q, k, v, out, log_sums, deltas, dq, None)
+    Launch("backward_kv", q, k, offsets, pins)(dout, q, k, v, log_sums, deltas, dk, dv, None)

@@ -3,10 +3,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rffm_kernels.triton.rows import Tiling, read, row_sums, tile_at
+from rffm_kernels.triton.formulas import inverse_rms, norm_gradient, row_sums
+from rffm_kernels.triton.rows import Tiling, read, tile_at
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _norm_forward(
     x_ptr, update_ptr, weight_ptr, normed_ptr, summed_ptr, rows, eps,
     D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -19,10 +20,11 @@ def _norm_forward(
     summed = x.to(summed_ptr.dtype.element_ty)
     tl.store(summed_ptr + at, summed, inside)
     x = summed.to(tl.float32)  # normalize what the backward pass will read
-    tl.store(normed_ptr + at, x * tl.rsqrt(row_sums(x * x) / D + eps) * read(weight_ptr + column, column < D), inside)
+    unit = x * inverse_rms(row_sums(x * x), D, eps)
+    tl.store(normed_ptr + at, unit * read(weight_ptr + column, column < D), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _norm_backward(
     dnormed_ptr, dsummed_ptr, summed_ptr, weight_ptr, dx_ptr, partial_ptr, rows, eps,
     D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -31,14 +33,14 @@ def _norm_backward(
     weight = read(weight_ptr + columns, columns < D)[None, :]
     dweight = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
-        row, column, inside = tile_at(tl.cast(tile, tl.int32), rows, D, ROWS, COLUMNS)
+        row, column, inside = tile_at(tile, rows, D, ROWS, COLUMNS)
         at = row * D + column
-        x, dy = read(summed_ptr + at, inside), read(dnormed_ptr + at, inside)
-        scale = tl.where(row < rows, tl.rsqrt(row_sums(x * x) / D + eps), 0.0)
-        unit, dunit = x * scale, dy * weight
-        dx = (dunit - unit * (row_sums(dunit * unit) / D)) * scale
+        x = read(summed_ptr + at, inside)
+        scale = tl.where(row < rows, inverse_rms(row_sums(x * x), D, eps), 0.0)
+        dy = read(dnormed_ptr + at, inside) * scale
+        dx = norm_gradient(dy * weight, x, scale, row_sums(dy * x * weight), D)
         tl.store(dx_ptr + at, dx + read(dsummed_ptr + at, inside), inside)
-        dweight += dy * unit
+        dweight += dy * x
     tl.store(partial_ptr + tl.program_id(0) * D + columns, tl.sum(dweight, axis=0), columns < D)
 
 

@@ -2,10 +2,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rffm_kernels.triton.rows import Tiling, read, row_sums, tile_at
+from rffm_kernels.triton.formulas import inverse_rms, row_sums
+from rffm_kernels.triton.rows import Tiling, read, tile_at
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _patch_errors(
     prediction_ptr, target_ptr, mask_ptr, derrors_ptr, out_ptr, rows, eps,
     E: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -18,7 +19,7 @@ def _patch_errors(
     target = tl.where(valid, read(target_ptr + at, inside), 0.0)
     mean = (row_sums(target.to(tl.float64)) / count).to(tl.float32)  # exact for a constant patch
     centered = tl.where(valid, target - mean, 0.0)
-    normalized = centered * tl.rsqrt(row_sums(centered * centered) / count + eps)
+    normalized = centered * inverse_rms(row_sums(centered * centered), count, eps)
     error = tl.where(valid, read(prediction_ptr + at, inside) - normalized, 0.0)
     if derrors_ptr is None:
         tl.store(out_ptr + row, row_sums(error * error), row < rows)

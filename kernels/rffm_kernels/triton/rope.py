@@ -5,17 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rffm_kernels.triton.rows import TILE, Tiling, read, row_sums, tile_at
-
-
-@triton.jit
-def _halves(pointers, mask, HALF: tl.constexpr):
-    return read(pointers, mask), read(pointers + HALF, mask)
-
-
-@triton.jit
-def _turn(a, b, cos, sin):
-    return a * cos - b * sin, b * cos + a * sin
+from rffm_kernels.triton.formulas import norm_rope, norm_rope_gradients
+from rffm_kernels.triton.rows import TILE, Tiling, read, read_halves, tile_at, write_halves
 
 
 @triton.jit
@@ -25,14 +16,11 @@ def _forward_tile(
 ):  # fmt: skip
     row, column, inside = tile_at(tile, tokens * HEADS, HALF, ROWS, COLUMNS)
     at, angle = row * (2 * HALF) + column, row // HEADS * HALF + column
-    a, b = _halves(x_ptr + at, inside, HALF)
-    weight_a, weight_b = _halves(weight_ptr + column, column < HALF, HALF)
-    scale = tl.rsqrt(row_sums(a * a + b * b) / (2 * HALF) + eps)
-    a, b = _turn(
-        a * scale * weight_a, b * scale * weight_b, read(cos_ptr + angle, inside), read(sin_ptr + angle, inside)
-    )
-    tl.store(y_ptr + at, a, inside)
-    tl.store(y_ptr + at + HALF, b, inside)
+    a, b = read_halves(x_ptr + at, inside, HALF)
+    gain_a, gain_b = read_halves(weight_ptr + column, column < HALF, HALF)
+    cos, sin = read(cos_ptr + angle, inside), read(sin_ptr + angle, inside)
+    a, b = norm_rope(a, b, gain_a, gain_b, cos, sin, 2 * HALF, eps)
+    write_halves(y_ptr + at, a, b, inside, HALF)
 
 
 @triton.jit
@@ -41,28 +29,23 @@ def _backward_tiles(
     HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, COLUMNS)
-    weight_a, weight_b = _halves(weight_ptr + columns[None, :], columns[None, :] < HALF, HALF)
-    dweight_a, dweight_b = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    gain_a, gain_b = read_halves(weight_ptr + columns[None, :], columns[None, :] < HALF, HALF)
+    total_a, total_b = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(program, tl.cdiv(tokens * HEADS, ROWS), programs):
-        row, column, inside = tile_at(tl.cast(tile, tl.int32), tokens * HEADS, HALF, ROWS, COLUMNS)
-        at, angle = row * (2 * HALF) + column, row // HEADS * HALF + column
-        a, b = _halves(x_ptr + at, inside, HALF)
-        scale = tl.where(row < tokens * HEADS, tl.rsqrt(row_sums(a * a + b * b) / (2 * HALF) + eps), 0.0)
-        a, b = a * scale, b * scale
-        da, db = _halves(dy_ptr + at, inside, HALF)
-        da, db = _turn(da, db, read(cos_ptr + angle, inside), -read(sin_ptr + angle, inside))
-        dweight_a += da * a
-        dweight_b += db * b
-        da, db = da * weight_a, db * weight_b
-        along = row_sums(da * a + db * b) / (2 * HALF)
-        tl.store(dx_ptr + at, (da - a * along) * scale, inside)
-        tl.store(dx_ptr + at + HALF, (db - b * along) * scale, inside)
+        row, column, inside = tile_at(tile, tokens * HEADS, HALF, ROWS, COLUMNS)
+        at, angle, live = row * (2 * HALF) + column, row // HEADS * HALF + column, row < tokens * HEADS
+        a, b = read_halves(x_ptr + at, inside, HALF)
+        da, db = read_halves(dy_ptr + at, inside, HALF)
+        cos, sin = read(cos_ptr + angle, inside), read(sin_ptr + angle, inside)
+        da, db, dgain_a, dgain_b = norm_rope_gradients(da, db, a, b, gain_a, gain_b, cos, sin, live, 2 * HALF, eps)
+        write_halves(dx_ptr + at, da, db, inside, HALF)
+        total_a += dgain_a
+        total_b += dgain_b
     partial_ptr += tl.program_id(0) * (2 * HALF) + columns
-    tl.store(partial_ptr, tl.sum(dweight_a, axis=0), columns < HALF)
-    tl.store(partial_ptr + HALF, tl.sum(dweight_b, axis=0), columns < HALF)
+    write_halves(partial_ptr, tl.sum(total_a, axis=0), tl.sum(total_b, axis=0), columns < HALF, HALF)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["q_programs", "tokens"])
 def _rope_forward(
     q, k, q_weight, k_weight, cos, sin, q_out, k_out, q_programs, tokens, eps,
     HQ: tl.constexpr, HKV: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -74,7 +57,7 @@ def _rope_forward(
         _forward_tile(k, k_weight, cos, sin, k_out, program - q_programs, tokens, eps, HKV, HALF, ROWS, COLUMNS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["q_programs", "tokens"])
 def _rope_backward(
     dq_out, dk_out, q, k, q_weight, k_weight, cos, sin, dq, dk, partial, q_programs, tokens, eps,
     HQ: tl.constexpr, HKV: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 @triton.jit
 def tile_at(tile, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """The tile's rows (ROWS, 1), its columns (1, COLUMNS), and which of its elements exist."""
-    row = (tile.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    row = (tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     return row, column, (row < rows) & (column < WIDTH)
 
@@ -43,5 +43,11 @@ def read(pointers, mask):
 
 
 @triton.jit
-def row_sums(x):
-    return tl.sum(x, axis=1, keep_dims=True)
+def read_halves(pointers, mask, HALF: tl.constexpr):
+    return read(pointers, mask), read(pointers + HALF, mask)
+
+
+@triton.jit
+def write_halves(pointers, a, b, mask, HALF: tl.constexpr):
+    tl.store(pointers, a, mask)
+    tl.store(pointers + HALF, b, mask)

@@ -1,0 +1,98 @@
+"""The two halves of a Qwen3 layer, and the seam between a model and the back ends.
+
+The plain form of each composes the small ops, and is its definition. A back end may fuse it instead.
+"""
+
+from torch import Tensor
+
+from rffm_kernels.backends import length_class, token_class, variant_for
+from rffm_kernels.ops import fused
+from rffm_kernels.ops.attention import causal_attention, check_attention
+from rffm_kernels.ops.norm import add_rms_norm
+from rffm_kernels.ops.project import autocast_dtype, project
+from rffm_kernels.ops.registration import expect, expect_rows
+from rffm_kernels.ops.rope import check_rope, qk_norm_rope
+from rffm_kernels.ops.swiglu import swiglu
+from rffm_kernels.stream import Stream
+
+
+def attention_block(
+    stream: Stream,
+    offsets: Tensor,
+    max_length: int,
+    rope: tuple[Tensor, Tensor],
+    norm: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_norm: Tensor,
+    key_norm: Tensor,
+    output: Tensor,
+    eps: float = 1e-6,
+    backend: str = "auto",
+) -> Stream:
+    """x + Attention(RMSNorm(x)), with QK-Norm, RoPE and grouped queries. From `norm` on, the tensors are weights."""
+    tokens, width = _check(stream, norm)
+    expect_rows("query_norm", query_norm, dimensions=1)
+    head_width, device = query_norm.shape[0], norm.device
+    query_heads, kv_heads = (max(1, weight.shape[0] // max(1, head_width)) for weight in (query, key))
+    for name, weight, heads in ("query", query, query_heads), ("key", key, kv_heads), ("value", value, kv_heads):
+        expect(name, weight, (heads * head_width, width), device)
+    expect("output", output, (width, query_heads * head_width), device)
+    check_rope(tokens, head_width, device, query_norm, key_norm, *rope)
+    check_attention(query_heads, kv_heads, device, offsets)
+
+    sizes = {"width": width, "query_heads": query_heads, "kv_heads": kv_heads, "head_width": head_width}
+    length = length_class(tokens, offsets.shape[0] - 1, max_length)
+    variant, backend = _resolve("attention_block", backend, stream, **sizes, length=length)
+    if variant:
+        weights = [norm, query, key, value, query_norm, key_norm, output]
+        return fused.attention_block(stream, weights, rope, offsets, eps, variant)
+
+    x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
+    q, k, v = (heads.unflatten(1, (-1, head_width)) for heads in project(x, [query, key, value], backend))
+    q, k = qk_norm_rope(q, k, query_norm, key_norm, *rope, eps, backend)
+    attended = causal_attention(q, k, v, offsets, max_length, backend)
+    return Stream(residual, *project(attended.flatten(1), [output], backend))
+
+
+def mlp_block(
+    stream: Stream, norm: Tensor, gate: Tensor, up: Tensor, down: Tensor, eps: float = 1e-6, backend: str = "auto"
+) -> Stream:
+    """x + SwiGLU(RMSNorm(x)). From `norm` on, the tensors are weights."""
+    _, width = _check(stream, norm)
+    expect_rows("down", down, dimensions=2)
+    feed_forward = down.shape[1]
+    expect("gate", gate, (feed_forward, width), norm.device)
+    expect("up", up, (feed_forward, width), norm.device)
+    expect("down", down, (width, feed_forward), norm.device)
+
+    variant, backend = _resolve("mlp_block", backend, stream, width=width, feed_forward=feed_forward)
+    if variant:
+        return fused.mlp_block(stream, [norm, gate, up, down], eps, variant)
+
+    x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
+    gates, ups = project(x, [gate, up], backend)
+    return Stream(residual, *project(swiglu(gates, ups, backend), [down], backend))
+
+
+def _check(stream: Stream, norm: Tensor) -> tuple[int, int]:
+    x, update, squares = stream
+    expect_rows("residual", x, dimensions=2)
+    expect("norm", norm, x.shape[1:], x.device)
+    if update is not None:
+        expect("update", update, x.shape, x.device)
+    if squares is not None:
+        expect_rows("squares", squares, dimensions=2)
+        expect("squares", squares, (x.shape[0], squares.shape[1]), x.device)
+    return x.shape[0], x.shape[1]
+
+
+def _resolve(op: str, name: str, stream: Stream, **sizes: int) -> tuple[str | None, str]:
+    """The fused variant, or else None and the back end for the small ops."""
+    x = stream.residual
+    if autocast_dtype(x) != x.dtype:  # a float32 stream around 16-bit products
+        return None, name.partition(":")[0]
+    variant = variant_for(op, name, x, tokens=token_class(x.shape[0]), **sizes)
+    backend, _, pins = variant.partition(":")
+    return (None if backend == "reference" or pins == "plain" else variant), backend

@@ -1,0 +1,106 @@
+"""The attention block in four launches forward and seven backward. See gemm.py for its norm and residual."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rffm_kernels.triton import gemm
+from rffm_kernels.triton.attention import Launch
+from rffm_kernels.triton.formulas import norm_rope
+from rffm_kernels.triton.gemm import halves, my_tile, norm_scales, product
+from rffm_kernels.triton.qkv_gradients import Fused
+from rffm_kernels.triton.rows import read, read_halves, write_halves
+from rffm_kernels.triton.tiles import tile_for
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _project_qkv(
+    x_ptr, squares_ptr, folded_ptr, q_gain_ptr, k_gain_ptr, cos_ptr, sin_ptr,
+    scales_ptr, raw_q_ptr, raw_k_ptr, q_ptr, k_ptr, v_ptr, tokens, eps,
+    D: tl.constexpr, HQ: tl.constexpr, HKV: tl.constexpr, HEAD: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """A tile holds whole heads, all of them queries, keys or values."""
+    HEADS: tl.constexpr = COLUMNS // HEAD
+    HALF: tl.constexpr = HEAD // 2
+    first_row, across = my_tile(tl.program_id(0), (HQ + 2 * HKV) * HEAD, ROWS, COLUMNS)
+    row, column = first_row + tl.arange(0, ROWS)[:, None], across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    scale = norm_scales(squares_ptr, scales_ptr, row, row < tokens, across == 0, eps, D, PARTS)
+    raw = product(x_ptr + row * D, row < tokens, folded_ptr + column * D, column >= 0, D, 1, DEPTH)
+    raw = (raw * scale).to(v_ptr.dtype.element_ty)
+
+    is_query, is_value = across * HEADS < HQ, across * HEADS >= HQ + HKV
+    raw_ptr = raw_q_ptr if is_query else v_ptr if is_value else raw_k_ptr
+    stride = HQ * HEAD if is_query else HKV * HEAD
+    first = across * COLUMNS - (0 if is_query else (HQ + HKV) * HEAD if is_value else HQ * HEAD)
+    stride, first = tl.multiple_of(stride, HEAD), tl.multiple_of(first, HEAD)
+    tl.store(raw_ptr + row * stride + first + tl.arange(0, COLUMNS)[None, :], raw, row < tokens)
+    if not is_value:
+        stacked, half = tl.arange(0, ROWS * HEADS)[:, None], tl.arange(0, HALF)[None, :]
+        token = first_row + stacked // HEADS
+        a, b = halves(tl.reshape(raw, (ROWS * HEADS, HEAD)))
+        gain_a, gain_b = read_halves((q_gain_ptr if is_query else k_gain_ptr) + half, half < HALF, HALF)
+        angle, live = token * HALF + half, token < tokens
+        cos, sin = read(cos_ptr + angle, live), read(sin_ptr + angle, live)
+        a, b = norm_rope(a.to(tl.float32), b.to(tl.float32), gain_a, gain_b, cos, sin, HEAD, eps)
+        at = token * stride + first + stacked % HEADS * HEAD + half
+        write_halves((q_ptr if is_query else k_ptr) + at, a, b, live, HALF)
+
+
+def attention_block_forward(
+    x: Tensor,
+    squares: Tensor,
+    weights: list[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    offsets: Tensor,
+    eps: float,
+    out: list[Tensor],
+    pins: str = "",
+) -> None:
+    norm, query, key, value, query_norm, key_norm, output = weights
+    y, y_squares, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, log_sums = out
+    (_, query_heads, head_width), kv_heads = q.shape, k.shape[1]
+    gemm.fold((query, key, value), norm, output, folded, cast_output)
+    tile = tile_for("project_qkv", pins, x.dtype)
+    tile = tile._replace(columns=head_width * math.gcd(kv_heads, max(1, tile.columns // head_width)))
+    tensors = x, squares, folded, query_norm, key_norm, cos, sin, scales, raw_q, raw_k, q, k, v
+    sizes = len(x), eps, len(norm), query_heads, kv_heads, head_width, squares.shape[1]
+    _project_qkv[(gemm.tiles_of(tile, len(x), len(folded)),)](*tensors, *sizes, DEPTH=tile.depth, **tile.options)
+    Launch("forward", q, k, offsets, pins)(q, k, v, attended, log_sums)
+    gemm.project_residual(attended, cast_output, x, y, y_squares, pins)
+
+
+def attention_block_backward(
+    dy: Tensor,
+    x: Tensor,
+    weights: list[Tensor],
+    constants: list[Tensor],
+    kept: list[Tensor],
+    eps: float,
+    out: list[Tensor],
+    pins: str = "",
+) -> None:
+    norm, query, key, value, query_norm, key_norm, _ = weights
+    cos, sin, offsets = constants
+    scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, log_sums = kept
+    dx, dnorm, dstacked, dhead_norms, doutput = out
+    heads = [q.shape[1], k.shape[1], k.shape[1]]
+    dattended = dy @ cast_output
+    gemm.weight_gradient(dy, attended.flatten(1), doutput)
+
+    queries, keys = (Launch(name, q, k, offsets, pins) for name in ("backward_q", "backward_kv"))
+    dproduct, deltas = x.new_empty(len(x), sum(heads), q.shape[2]), torch.empty_like(log_sums)
+    dots = log_sums.new_empty(len(x), sum(heads[:2]))
+    dgains = log_sums.new_empty(queries.programs + keys.programs, *dhead_norms.shape)
+    dq, dk, dv = dproduct.split(heads, dim=1)
+    for_q = Fused(raw_q, query_norm, cos, sin, scales, dots[:, : heads[0]], dgains[: queries.programs], eps)
+    for_k = Fused(raw_k, key_norm, cos, sin, scales, dots[:, heads[0] :], dgains[queries.programs :], eps)
+    queries(dattended, q, k, v, attended, log_sums, deltas, dq, for_q)
+    keys(dattended, q, k, v, log_sums, deltas, dk, dv, for_k)
+    torch.sum(dgains, 0, out=dhead_norms)
+    stacked, gradients = (query, key, value), (dx, dnorm, dstacked)
+    gemm.project_norm_backward(dproduct.flatten(1), dots, dy, x, scales, stacked, norm, folded, gradients, pins)
