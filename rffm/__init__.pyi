@@ -1,3 +1,4 @@
+from . import pretrain as pretrain
 from .batch import PatchBatch as PatchBatch
 from .checkpoint import load_pretrained as load_pretrained
 from .checkpoint import load_task as load_task

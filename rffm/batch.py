@@ -1,6 +1,9 @@
 """What a model takes: metadata and I/Q patches, with their masks."""
 
 import copy
+import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +22,7 @@ class PatchBatch:
     """A masked value has no effect on anything, even if it is NaN. Holes may stand anywhere.
 
     A batch counts its valid tokens when it is built, so that a step never waits for the device to learn their number.
+    It counts again after an edit to a mask, except one made in inference mode or through NumPy: build a new batch then.
     """
 
     metadata: Tensor  # (B, 3) float, in Hz: sample rate, center frequency, bandwidth
@@ -28,16 +32,15 @@ class PatchBatch:
 
     def __post_init__(self) -> None:
         self._check()
-        self._count()
+        self._record(self.token_mask.sum(1).tolist())
 
     def __len__(self) -> int:
         return self.patches.shape[0]
 
     @property
     def valid_tokens(self) -> int:
-        if self._counted != self._masks():
-            self._count()
-        return self._valid_tokens
+        self._count()
+        return sum(self._lengths)
 
     @property
     def capacity(self) -> int:
@@ -63,27 +66,36 @@ class PatchBatch:
         return torch.where(self.element_mask, self.patches, 0)
 
     def to(self, device: torch.device | str) -> "PatchBatch":
-        if self._counted != self._masks():
-            self._count()
-        moved, to_gpu = copy.copy(self), torch.device(device).type == "cuda"
-        for name in TENSORS:
-            setattr(moved, name, getattr(self, name).to(device, non_blocking=to_gpu))
-        moved._counted = moved._masks()
-        return moved
+        to_gpu = torch.device(device).type == "cuda"
+        return self._derive(slice(None), lambda tensor: tensor.to(device, non_blocking=to_gpu))
 
     def split(self, max_tokens: int | None) -> list["PatchBatch"]:
         """Nearly equal parts of at most `max_tokens` positions, or of one example where that is longer."""
         most = max(1, max_tokens // (PREFIX_LENGTH + self.patches.shape[1])) if max_tokens else len(self)
         if len(self) <= most:
             return [self]
-        parts = -(-len(self) // most)
-        return [PatchBatch(*part) for part in zip(*(getattr(self, name).chunk(parts) for name in TENSORS), strict=True)]
+        size = math.ceil(len(self) / math.ceil(len(self) / most))
+        parts = (slice(first, first + size) for first in range(0, len(self), size))
+        return [self._derive(rows, operator.itemgetter(rows)) for rows in parts]
+
+    def _derive(self, rows: slice, convert: Callable[[Tensor], Tensor]) -> "PatchBatch":
+        """Some of the examples, without counting them again."""
+        self._count()
+        derived = copy.copy(self)
+        for name in TENSORS:
+            setattr(derived, name, convert(getattr(self, name)))
+        derived._record(self._lengths[rows])
+        return derived
 
     def _count(self) -> None:
-        mask = self.token_mask
-        stride = -(-mask.numel() // CAPACITIES)
-        self._valid_tokens, self._counted = int(mask.count_nonzero()), self._masks()
-        self._capacity = min(mask.numel(), max(1, -(-self._valid_tokens // stride)) * stride)
+        if self._counted != self._masks():
+            self._record(self.token_mask.sum(1).tolist())
+
+    def _record(self, lengths: list[int]) -> None:
+        positions = len(lengths) * (PREFIX_LENGTH + self.patches.shape[1])
+        stride = math.ceil(positions / CAPACITIES)
+        self._lengths, self._counted = lengths, self._masks()
+        self._capacity = min(positions, max(1, math.ceil(sum(lengths) / stride)) * stride)
 
     def _masks(self) -> list[tuple[int, int]]:
         """Changes when a mask is replaced or edited in place."""

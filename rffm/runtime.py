@@ -7,14 +7,17 @@ import torch
 from rffm.config import Config
 from rffm.errors import ConfigError
 from rffm_kernels import BackendError, choose_backend
+from rffm_kernels.backends import Sizes
+from rffm_kernels.flat import ROW
 
 
 class Runtime(NamedTuple):
     device: torch.device
     dtype: torch.dtype  # of activations; weights are always float32
     compile: bool
-    backend: str
+    backend: str  # for float32 on this device
     reason: str  # for the back end
+    config: Config
 
     @classmethod
     def of(cls, config: Config, device: torch.device | None = None) -> "Runtime":
@@ -22,18 +25,39 @@ class Runtime(NamedTuple):
         on_gpu = device.type == "cuda"
         has_bf16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
         bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
-        head_width = config.model.head_width or config.model.width // config.model.query_heads
         try:
-            choice = choose_backend(config.backend, device, head_width=head_width)
+            choice = choose_backend(config.backend, device, head_width=sizes_of(config).head_width)
         except BackendError as error:
             raise ConfigError(f"backend: {error}") from error
         # The compiler needs Triton on a GPU. On a CPU it takes minutes, and gains little.
         worth_compiling = on_gpu and choose_backend("auto", device).backend == "triton"
         compile = worth_compiling if config.compile == "auto" else config.compile
-        return cls(device, torch.bfloat16 if bf16 else torch.float32, compile, *choice)
+        return cls(device, torch.bfloat16 if bf16 else torch.float32, compile, *choice, config)
+
+    def describe(self) -> dict[str, str]:
+        name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
+        precision = "bf16" if self.dtype == torch.bfloat16 else "float32"
+        return {
+            "device": f"{self.device}{name}, {precision}, {'compiled' if self.compile else 'not compiled'}",
+            "backend": f"{self.backend} ({self.reason})",
+        }
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+def sizes_of(config: Config) -> Sizes:
+    """The Qwen3 model's sizes, with those that the settings leave open filled in."""
+    model = config.model
+    return Sizes(
+        width=model.width,
+        query_heads=model.query_heads,
+        kv_heads=model.kv_heads or model.query_heads,
+        head_width=model.head_width or model.width // model.query_heads,
+        feed_forward=model.feed_forward or 3 * model.width,
+        patch_elements=2 * model.patch_size,
+        row=ROW,
+    )
 
 
 def _device(name: str) -> torch.device:

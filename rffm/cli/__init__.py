@@ -17,16 +17,20 @@ def commands() -> None:
     """Pretrain a foundation model on radio I/Q recordings."""
 
 
+ConfigOption = Annotated[str, typer.Option(metavar="PRESET_OR_YAML", help="tiny, mini, small, base or a file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.steps=100.")
+]
+
+
 @app.command()
 def pretrain(
     out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the metrics and checkpoints.")],
     data: Annotated[
         list[Path] | None, typer.Argument(help="Recordings, or folders of them. With none, signals are generated.")
     ] = None,
-    config: Annotated[str, typer.Option(metavar="PRESET_OR_YAML", help="tiny, mini, small, base or a file.")] = "mini",
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.steps=100.")
-    ] = None,
+    config: ConfigOption = "mini",
+    overrides: Overrides = None,
     plugins: Annotated[
         list[Path] | None,
         typer.Option(
@@ -44,6 +48,15 @@ def pretrain(
     from rffm.pretrain import pretrain
 
     pretrain(settings, out, data or [])
+
+
+@app.command()
+def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
+    """Show the device, and each op's check and variant at a model's sizes."""
+    from rffm.cli.doctor import examine
+    from rffm.config import load_config
+
+    raise typer.Exit(0 if examine(load_config(config, overrides or [])) else 1)
 
 
 def main() -> None:

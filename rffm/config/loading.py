@@ -1,6 +1,7 @@
 """From presets, files and overrides to one validated Config."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,7 +54,8 @@ def registered(registry: Mapping[str, T], name: str, key: str) -> T:
 
 
 def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    path = PRESETS[source] if isinstance(source, str) and source in PRESETS else folder / Path(source).expanduser()
+    path = PRESETS.get(source) if isinstance(source, str) else None
+    path = path or folder / os.path.expanduser(source)  # noqa: PTH111  # Path's raises for an unknown user
     try:
         with path.open("rb") as file:
             settings = parse(file.read(MAX_BYTES + 1), str(path))

@@ -19,6 +19,8 @@ class _Loader(yaml.SafeLoader):
         event = self.peek_event()
         if self.depth >= MAX_DEPTH:
             raise _problem(f"settings nest more than {MAX_DEPTH} deep", event.start_mark)
+        if tag := getattr(event, "tag", None):
+            raise _problem(f"a value may have no tag, such as {tag}", event.start_mark)
         self.depth += 1
         node = super().compose_node(parent, index)
         self.depth -= 1

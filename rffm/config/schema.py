@@ -51,6 +51,7 @@ class ModelConfig(Component):
     feed_forward: Count | None = None
     patch_size: Annotated[Count, Field(le=65536)] = 16
     max_positions: Count | None = None
+    recompute: bool = False
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

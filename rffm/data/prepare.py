@@ -1,5 +1,6 @@
 """Raw samples to the patches that a model sees."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
@@ -18,17 +19,20 @@ def prepare_batch(
     """Cut complex windows (B, S) into patches, and divide patch i by the RMS of patches 0 to i.
 
     So the receiver's gain does not matter, and no patch learns anything of a later sample. `lengths` (B,) gives each
-    window's valid samples. `metadata` (B, 3) is sample rate, center frequency and bandwidth in Hz, and NaN if unknown.
+    window's valid samples. `metadata` (B, 3) is sample rate, center frequency and bandwidth: Hz, or else None or NaN.
     """
-    samples = torch.as_tensor(samples)
+    samples = samples if isinstance(samples, Tensor) else torch.from_numpy(np.require(samples, requirements=["C", "W"]))
+    if patch_size < 1:
+        raise RffmError(f"patch_size must be at least 1, not {patch_size}")
     if samples.dim() != 2 or not samples.is_complex():
         raise RffmError(f"samples must be complex, of shape (B, S), not {samples.dtype} of {tuple(samples.shape)}")
     (windows, size), device = samples.shape, samples.device
     lengths = torch.as_tensor([size] * windows if lengths is None else lengths, device=device)
     if lengths.shape != (windows,) or ((lengths < 0) | (lengths > size)).any():
         raise RffmError(f"lengths must give each of the {windows} windows a length from 0 to {size}")
-    unknown = torch.full((windows, PREFIX_LENGTH), torch.nan)
-    hertz = torch.as_tensor(unknown if metadata is None else metadata, dtype=torch.float64, device=device)
+    if not isinstance(metadata, Tensor):  # NumPy reads None as NaN
+        metadata = np.array([[None] * PREFIX_LENGTH] * windows if metadata is None else metadata, np.float64)
+    hertz = torch.as_tensor(metadata, dtype=torch.float64, device=device)
 
     elements = F.pad(torch.view_as_real(samples.resolve_conj()).flatten(1), (0, 2 * (-size % patch_size)))
     mask = torch.arange(elements.shape[1], device=device) < 2 * lengths[:, None]

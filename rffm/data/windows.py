@@ -46,7 +46,8 @@ class Recorded:
 
     def __str__(self) -> str:
         recordings = len({span.recording for span in self.spans})
-        return f"{self._ends[-1]:,} samples of {recordings:,} recording{'s' * (recordings != 1)}"
+        datatypes = ", ".join(sorted({span.recording.datatype.name for span in self.spans}))
+        return f"{self._ends[-1]:,} samples of {recordings:,} recording{'s' * (recordings != 1)} ({datatypes})"
 
     def windows(self, draws: np.ndarray) -> Windows:
         picks = np.searchsorted(self._ends, (draws[:, 0] * self._ends[-1]).astype(np.int64), side="right")

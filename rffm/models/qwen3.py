@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from rffm.batch import PREFIX_LENGTH
-from rffm.config import Config, ModelConfig
+from rffm.config import Config
 from rffm.errors import ConfigError
 from rffm.models.base import CausalPatchModel
+from rffm.runtime import sizes_of
 from rffm_kernels import Packing, Stream, add_rms_norm, attention_block, mlp_block, rope_tables
+from rffm_kernels.backends import Sizes
 
 
 class Weight(nn.Module):
@@ -16,6 +19,10 @@ class Weight(nn.Module):
     def __init__(self, *shape: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(shape) if len(shape) == 1 else torch.empty(shape).normal_(std=0.02))
+
+    def forward(self) -> Tensor:
+        """A call, so that pruning and other hooks that rewrite the weight get their turn."""
+        return self.weight
 
     def extra_repr(self) -> str:
         return " x ".join(map(str, self.weight.shape))
@@ -41,47 +48,42 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: ModelConfig, head_width: int) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.self_attn = Attention(config.width, config.query_heads, config.kv_heads or config.query_heads, head_width)
-        self.mlp = MLP(config.width, config.feed_forward or 3 * config.width)
-        self.input_layernorm = Weight(config.width)
-        self.post_attention_layernorm = Weight(config.width)
+        self.self_attn = Attention(sizes.width, sizes.query_heads, sizes.kv_heads, sizes.head_width)
+        self.mlp = MLP(sizes.width, sizes.feed_forward)
+        self.input_layernorm = Weight(sizes.width)
+        self.post_attention_layernorm = Weight(sizes.width)
 
     def forward(self, stream: Stream, packing: Packing, rope: tuple[Tensor, Tensor], backend: str) -> Stream:
         attention, mlp = self.self_attn, self.mlp
         stream = attention_block(
             stream,
-            packing,
+            packing.offsets,
+            packing.max_length,
             rope,
-            norm=self.input_layernorm.weight,
-            query=attention.q_proj.weight,
-            key=attention.k_proj.weight,
-            value=attention.v_proj.weight,
-            query_norm=attention.q_norm.weight,
-            key_norm=attention.k_norm.weight,
-            output=attention.o_proj.weight,
+            norm=self.input_layernorm(),
+            query=attention.q_proj(),
+            key=attention.k_proj(),
+            value=attention.v_proj(),
+            query_norm=attention.q_norm(),
+            key_norm=attention.k_norm(),
+            output=attention.o_proj(),
             backend=backend,
         )
-        return mlp_block(
-            stream,
-            norm=self.post_attention_layernorm.weight,
-            gate=mlp.gate_proj.weight,
-            up=mlp.up_proj.weight,
-            down=mlp.down_proj.weight,
-            backend=backend,
-        )
+        norm = self.post_attention_layernorm()
+        return mlp_block(stream, norm, gate=mlp.gate_proj(), up=mlp.up_proj(), down=mlp.down_proj(), backend=backend)
 
 
 class Qwen3Backbone(nn.Module):
-    def __init__(self, config: ModelConfig, backend: str = "auto") -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.backend = backend
-        self.head_width = config.head_width or config.width // config.query_heads
-        if self.head_width % 2:
-            raise ConfigError(f"model.head_width: RoPE needs an even width, not {self.head_width}")
-        self.layers = nn.ModuleList(Layer(config, self.head_width) for _ in range(config.layers))
-        self.norm = Weight(config.width)
+        sizes = sizes_of(config)
+        if sizes.head_width % 2:
+            raise ConfigError(f"model.head_width: RoPE needs an even width, not {sizes.head_width}")
+        self.backend, self.recompute, self.head_width = config.backend, config.model.recompute, sizes.head_width
+        self.layers = nn.ModuleList(Layer(sizes) for _ in range(config.model.layers))
+        self.norm = Weight(sizes.width)
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None, capacity: int | None = None) -> Tensor:
         """(B, L, D) to (B, L, D). Invalid tokens are dropped on the way in, and keep their places for RoPE."""
@@ -89,8 +91,13 @@ class Qwen3Backbone(nn.Module):
         rope = rope_tables(packing.positions, self.head_width)
         stream = Stream(packing.pack(tokens))
         for layer in self.layers:
-            stream = layer(stream, packing, rope, self.backend)
-        return packing.unpack(add_rms_norm(*stream, self.norm.weight, backend=self.backend)[0])
+            if self.recompute and torch.is_grad_enabled():
+                stream = checkpoint(
+                    layer, stream, packing, rope, self.backend, use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                stream = layer(stream, packing, rope, self.backend)
+        return packing.unpack(add_rms_norm(stream.residual, stream.update, self.norm(), backend=self.backend)[0])
 
 
 class Qwen3CausalIQ(CausalPatchModel):
@@ -101,7 +108,7 @@ class Qwen3CausalIQ(CausalPatchModel):
         self.metadata_weight = nn.Parameter(torch.randn(PREFIX_LENGTH, self.width) / 2)
         self.metadata_bias = nn.Parameter(torch.randn(PREFIX_LENGTH, self.width) / 2)
         self.patch_projection = nn.Linear(2 * self.patch_size, self.width)
-        self.backbone = Qwen3Backbone(config.model, config.backend)
+        self.backbone = Qwen3Backbone(config)
 
     def tokens(self, metadata: Tensor, patches: Tensor) -> Tensor:
         patch_tokens = self.patch_projection(patches)

@@ -11,7 +11,7 @@ from rffm.models.base import CausalPatchModel
 class TinyCausalIQ(CausalPatchModel):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        config.model.refuse("model", "options", "kv_heads", "head_width")
+        config.model.refuse("model", "options", "kv_heads", "head_width", "recompute")
         if self.max_positions is None:
             raise ConfigError("model.max_positions: tiny_causal_iq learns its positions, and needs their number")
         self.heads = config.model.query_heads

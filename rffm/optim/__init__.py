@@ -21,10 +21,4 @@ def build_step(task: nn.Module, config: Config) -> Step:
     optimizer = registered(OPTIMIZERS, config.optimizer.name, "optimizer.name")(task.parameters(), config)
     runtime = Runtime.of(config, next(task.parameters()).device)
     tokens = config.train.micro_batch_tokens
-    return Step(
-        task,
-        optimizer,
-        runtime,
-        clip_norm=config.optimizer.clip_norm,
-        micro_batch_tokens=tokens_that_fit(task, runtime) if tokens == "auto" else tokens,
-    )
+    return Step(task, optimizer, runtime, tokens_that_fit(task, runtime) if tokens == "auto" else tokens)

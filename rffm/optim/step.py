@@ -1,39 +1,29 @@
 """One checked optimizer step. The caller owns the loop, the step count, metrics and checkpoints."""
 
+import functools
+import logging
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from rffm.batch import PatchBatch
-from rffm.errors import NonFiniteError, RffmError, Stage
-from rffm.optim.adamw import AdamW, FusedUpdate
+from rffm.errors import ConfigError, NonFiniteError, RffmError, Stage
+from rffm.optim.adamw import settings_of
+from rffm.optim.buffers import Buffers, signature
+from rffm.optim.program import Report, check_rows, forward_backward, whole_step
 from rffm.runtime import Runtime
-from rffm_kernels import norms
+from rffm_kernels import BackendError, squared_norms
+from rffm_kernels.backends import fingerprint
 
 
 class StepResult(NamedTuple):
     loss: float
     target_patches: int
     gradient_norm: float  # before clipping
-
-
-class Check(NamedTuple):
-    stage: Stage
-    names: list[str]
-    finite: Tensor  # a flag for each name
-
-
-class Pass(NamedTuple):
-    """Forward and backward, over one micro-batch or several."""
-
-    loss: Tensor
-    terms: Tensor
-    target_patches: Tensor
-    inputs: Check
-    forward: Check
-    gradients: dict[str, Tensor]
 
 
 class Step:
@@ -44,112 +34,109 @@ class Step:
     """
 
     def __init__(
-        self,
-        task: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        runtime: Runtime,
-        clip_norm: float | None = None,
-        micro_batch_tokens: int | None = None,
+        self, task: nn.Module, optimizer: torch.optim.Optimizer, runtime: Runtime, micro_batch_tokens: int | None = None
     ) -> None:
         self.task, self.optimizer, self.runtime = task, optimizer, runtime
-        self.clip_norm, self.micro_batch_tokens = clip_norm, micro_batch_tokens
-        self._run_part = _compiled(self._pass) if runtime.compile else self._pass
-        self._run_last = _compiled(self._finish) if runtime.compile else self._finish
+        self.clip_norm, self.micro_batch_tokens = runtime.config.optimizer.clip_norm, micro_batch_tokens
+        self._buffers: Buffers | None = None
+        self._prepare()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_buffers": None}  # a copy's tensors are no parts of them
 
     def __call__(self, batch: PatchBatch) -> StepResult:
-        parameters = dict(self.task.named_parameters())
-        if not any(parameter.requires_grad for parameter in parameters.values()):
+        buffers = self._prepare()
+        if not any(parameter.requires_grad for parameter in buffers.parameters):
             raise RffmError("every parameter is frozen, so there is nothing to train")
-        for parameter in parameters.values():
-            parameter.grad = None
-        *parts, last = (part.to(self.runtime.device) for part in batch.split(self.micro_batch_tokens))
-        total = None
-        for part in parts:
-            total = self._run_part(part, total)
-        fused = self.optimizer.fused(parameters, self.clip_norm) if isinstance(self.optimizer, AdamW) else None
-        report, checks, gradients = self._run_last(last, total, fused)
+        parts = [part.to(self.runtime.device) for part in batch.split(self.micro_batch_tokens)]
+        settings = settings_of(self.optimizer, buffers.parameters)
+        try:
+            with torch.enable_grad():
+                report = self._run(buffers, parts, settings)
+        except BackendError as error:
+            raise ConfigError(f"backend: {error}") from error
+        # While the device works. The versions tell autograd that the weights have changed under it.
+        buffers.show_gradients(set(report.reached))
+        torch.autograd.graph.increment_version(buffers.parameters)
 
-        loss, target_patches, gradient_norm, *flags = report.tolist()
-        for name, gradient in gradients.items():
-            parameters[name].grad = gradient
-        _raise_first_failure(checks, flags)
+        loss, target_patches, gradient_norm, *flags = report.values.tolist()
+        _raise_first_failure(report.checked, flags)
         if not target_patches:
             raise RffmError("the batch has no valid target: it needs a valid patch that follows a valid patch")
-        if fused is None:
-            self._plain_update(parameters, gradient_norm)
+        if settings is None:
+            self._plain_update(buffers, gradient_norm)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # learning-rate schedulers look for this
         return StepResult(loss, int(target_patches), gradient_norm)
 
-    def _pass(self, batch: PatchBatch, before: Pass | None) -> Pass:
-        with self.runtime.autocast():
-            output = self.task(batch)
-        trained = {name: parameter for name, parameter in self.task.named_parameters() if parameter.requires_grad}
-        found = torch.autograd.grad(output.loss, list(trained.values()), allow_unused=True)
-        this = Pass(
-            output.loss.detach(),
-            output.terms,
-            output.target_patches,
-            _check("input", {"metadata": batch.valid_metadata, "patches": batch.valid_patches}),
-            _check("forward", output.outputs | {"loss": output.loss}),
-            {name: gradient for name, gradient in zip(trained, found, strict=True) if gradient is not None},
-        )
-        return this if before is None else _join(before, this)
+    def _prepare(self) -> Buffers:
+        named = dict(self.task.named_parameters())
+        if self._buffers is None or self._buffers.signature != signature(named):
+            if any(parameter.device != self.runtime.device for parameter in named.values()):
+                raise RffmError(f"the task has left {self.runtime.device}; build a new step")
+            self._buffers = Buffers(named, self.optimizer)
+        self._buffers.adopt(self.optimizer)
+        return self._buffers
 
-    def _finish(
-        self, batch: PatchBatch, before: Pass | None, fused: FusedUpdate | None
-    ) -> tuple[Tensor, list[Check], dict[str, Tensor]]:
-        """The last micro-batch, the checks and the fused update. All that the host needs comes back as one tensor."""
-        parameters, backend = dict(self.task.named_parameters()), self.runtime.backend
-        weights = Check("parameters", list(parameters), norms(list(parameters.values()), backend).isfinite())
-        total = self._pass(batch, before)
-        checks = [total.inputs, weights, total.forward]
-        if fused is None:
-            gradient_norms = norms(list(total.gradients.values()), backend)
-            checks.append(Check("gradients", list(total.gradients), gradient_norms.isfinite()))
-        else:
-            proceed = torch.cat([check.finite for check in checks]).all() & (total.target_patches > 0)
-            names, gradient_norms, updated = fused.apply(parameters, total.gradients, proceed, backend)
-            checks += [Check("gradients", names, gradient_norms.isfinite()), Check("update", names, updated)]
-        figures = total.loss, total.target_patches, torch.linalg.vector_norm(gradient_norms)
-        report = torch.cat([torch.stack([x.double() for x in figures]), *(check.finite.double() for check in checks)])
-        return report, checks, total.gradients
+    def _run(self, buffers: Buffers, parts: list[PatchBatch], settings: Tensor | None) -> Report:
+        device = self.runtime.device
+        max_norm = torch.full((), self.clip_norm or math.inf, dtype=torch.float32, device=device)
+        settings = None if settings is None else settings.to(device, non_blocking=True)
 
-    def _plain_update(self, parameters: dict[str, nn.Parameter], gradient_norm: float) -> None:
-        if self.clip_norm is not None:
-            nn.utils.clip_grads_with_norm_(parameters.values(), self.clip_norm, torch.tensor(gradient_norm))
+        def run(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Report:
+            before = None
+            for part in parts[:-1]:
+                before = wrap(forward_backward)(self.task, buffers, self.runtime, part, before)
+                before = tree_map_only(Tensor, Tensor.clone, before)  # a CUDA graph's next run overwrites its outputs
+            return wrap(whole_step)(self.task, buffers, self.runtime, parts[-1], before, settings, max_norm)
+
+        if not self.runtime.compile or any(x._backward_hooks for x in buffers.parameters):  # a graph would skip them
+            return run(lambda function: function)
+        try:
+            return run(functools.partial(_compiled, on_gpu=device.type == "cuda"))
+        except torch._dynamo.exc.TorchDynamoException as error:  # raised before the graph runs, so nothing has changed
+            with torch.no_grad(), self.runtime.autocast():
+                self.task(parts[-1])  # a mistake of the caller's raises its own error here
+            problem = f"the step does not compile ({type(error).__name__}: {str(error).strip().splitlines()[0]})"
+            if self.runtime.config.compile != "auto":
+                raise ConfigError(f"compile: {problem}") from error
+        logging.getLogger("rffm").warning("Running uncompiled, because %s", problem)
+        self.runtime = self.runtime._replace(compile=False)
+        return run(lambda function: function)
+
+    def _plain_update(self, buffers: Buffers, gradient_norm: float) -> None:
+        if self.clip_norm:
+            buffers.gradients.mul_(min(1.0, self.clip_norm / (gradient_norm + 1e-6)))
         self.optimizer.step()
-        finite = norms(list(parameters.values()), self.runtime.backend).isfinite()
-        _raise_first_failure([Check("update", list(parameters), finite)], finite.tolist())
+        buffers.adopt(self.optimizer)
+        check = check_rows("update", buffers, squared_norms(buffers.weights, self.runtime.config.backend))
+        _raise_first_failure([(check.stage, check.names)], check.finite.tolist())
 
 
-def _check(stage: Stage, tensors: dict[str, Tensor]) -> Check:
-    return Check(stage, list(tensors), torch.stack([x.detach().isfinite().all() for x in tensors.values()]))
-
-
-def _join(a: Pass, b: Pass) -> Pass:
-    """The pass over both batches at once: means weigh by their terms."""
-    terms = a.terms + b.terms
-    share = b.terms / terms.clamp_min(1)
-    gradients = {
-        name: a.gradients.get(name, 0) * (1 - share) + b.gradients.get(name, 0) * share
-        for name in a.gradients | b.gradients
-    }
-    inputs, forward = (
-        x._replace(finite=x.finite & y.finite) for x, y in [(a.inputs, b.inputs), (a.forward, b.forward)]
-    )
-    loss = a.loss * (1 - share) + b.loss * share
-    return Pass(loss, terms, a.target_patches + b.target_patches, inputs, forward, gradients)
-
-
-def _raise_first_failure(checks: list[Check], flags: Iterable[float]) -> None:
-    checked = ((check.stage, name) for check in checks for name in check.names)
-    for (stage, name), finite in zip(checked, flags, strict=True):
+def _raise_first_failure(checked: list[tuple[Stage, list[str]]], flags: Iterable[float]) -> None:
+    for (stage, name), finite in zip(((stage, name) for stage, names in checked for name in names), flags, strict=True):
         if not finite:
             raise NonFiniteError(stage, name)
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph for each shape and capacity, with the backward pass inside it."""
-    graph = torch.compile(function, fullgraph=True, dynamic=False)
-    # Dynamo counts the graphs of every Step in the process against one limit.
-    return torch._dynamo.config.patch(trace_autograd_ops=True, specialize_float=True, recompile_limit=256)(graph)
+def _compiled(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
+    """One graph for each shape and capacity, with the backward pass inside it. On a GPU each is a CUDA graph."""
+
+    def call(*arguments: Any) -> Any:
+        # The compiler's caches on disk cannot see a change to an op's backward formula.
+        tag = torch.compiler.config.patch(cache_key_tag=fingerprint())  # type: ignore[attr-defined]
+        with tag, torch._dynamo.config.patch(_TRACING):
+            return _graphs(function, on_gpu)(*arguments)
+
+    return call
+
+
+_TRACING = {
+    "trace_autograd_ops": True,
+    "skip_nnmodule_hook_guards": False,
+    "recompile_limit": 256,  # Dynamo counts the graphs of every Step in the process against one limit
+}
+
+
+@functools.cache
+def _graphs(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if on_gpu else None)

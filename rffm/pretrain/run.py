@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 
 from rffm.config import Config
 from rffm.data import Batches, open_data
+from rffm.errors import RffmError
 from rffm.objectives import Task, build_task
 from rffm.optim import build_step
 from rffm.pretrain.display import Display
@@ -25,6 +26,18 @@ class Outcome(NamedTuple):
     validation: Validation | None
 
 
+@contextlib.contextmanager
+def _out_of_memory_named() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise
+        advice = "lower train.micro_batch_tokens or data.batch_size, set model.recompute, or take a smaller model"
+        raise RffmError(f"out of memory: {advice}") from error
+
+
+@_out_of_memory_named()
 def pretrain(
     config: Config, out: str | Path, data: Sequence[str | Path] | str | Path = (), quiet: bool = False
 ) -> Outcome:
@@ -66,11 +79,9 @@ def pretrain(
 
 
 def _describe(config: Config, task: Task, runtime: Runtime, training: Batches, held_out: Batches | None) -> str:
-    precision = "bf16" if runtime.dtype == torch.bfloat16 else "float32"
     lines = {
         "model": f"{config.model.name}, {sum(parameter.numel() for parameter in task.parameters()):,} parameters",
-        "device": f"{runtime.device}, {precision}, {'compiled' if runtime.compile else 'not compiled'}",
-        "backend": f"{runtime.backend} ({runtime.reason})",
+        **runtime.describe(),
         "training": training.source,
         "validation": held_out.source
         if held_out

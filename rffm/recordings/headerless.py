@@ -1,5 +1,6 @@
 """Bare interleaved I and Q. Only the extension says what type they are."""
 
+import re
 from pathlib import Path
 
 from rffm.errors import RecordingError
@@ -23,10 +24,16 @@ _EXTENSIONS = {
 }
 DATATYPES = {extension: name for name, extensions in _EXTENSIONS.items() for extension in extensions.split()}
 UNTYPED = {".raw", ".bin", ".iq", ".dat"}
+# WAV, BLUE, NumPy, HDF5 and MATLAB, whatever they are called.
+_HEADER = re.compile(rb"(RIFF|RF64)....WAVE|BLUE(EEEI|IEEE)|\x93NUMPY|\x89HDF\r\n|MATLAB \d", re.DOTALL)
+NOT_READ = "rffm reads SigMF pairs and headerless I/Q, and this is neither; convert it, or move it"
 
 
 def open_headerless(path: Path, datatype: str | None) -> Recording:
     size, name = data_size(path), datatype or DATATYPES.get(path.suffix.lower())
+    with path.open("rb") as file:
+        if _HEADER.match(file.read(16)):
+            raise RecordingError(NOT_READ)
     if name is None:
         raise RecordingError(
             "its extension does not say how the samples are stored. Give the datatype (data.datatype in a run): "

@@ -47,13 +47,16 @@ def open_recording(
 def _open(path: Path, datatype: str | None) -> Recording:
     if path.suffix in (sigmf.META, sigmf.DATA):
         return sigmf.open_sigmf(path, datatype)
-    if path.is_file() and (meta := path.with_suffix(sigmf.META)).is_file():
-        described = sigmf.open_sigmf(meta, datatype)
-        if described.path == path:  # a non-conforming dataset
-            return described
+    if _described(path):
+        return sigmf.open_sigmf(path, datatype)
     if path.name.lower().endswith(CONTAINERS + ARCHIVES):
-        raise RecordingError("rffm reads SigMF pairs and headerless I/Q, and this is neither; convert it, or move it")
+        raise RecordingError(headerless.NOT_READ)
     return headerless.open_headerless(path, datatype)
+
+
+def _described(path: Path) -> bool:
+    """Whether SigMF metadata of the same stem names this file as its dataset."""
+    return path.is_file() and path.with_suffix(sigmf.META).is_file() and sigmf.dataset_of(path) == path.name
 
 
 def find_recordings(paths: Iterable[str | Path], datatype: str | None = None) -> list[Recording]:
@@ -67,9 +70,10 @@ def find_recordings(paths: Iterable[str | Path], datatype: str | None = None) ->
     for file in sorted(files, key=lambda file: (file.suffix != sigmf.META, file)):  # metadata claims its data first
         if _identity(file) in recordings or (file.suffix == sigmf.DATA and file.with_suffix(sigmf.META) in files):
             continue
-        typed = file.suffix.lower() in (sigmf.META, sigmf.DATA, *headerless.DATATYPES)
+        # `.data` means cu8 only by rtl_433's habit, so the user's word wins there too.
+        typed = file.suffix.lower() in {sigmf.META, sigmf.DATA, *headerless.DATATYPES} - {".data"}
         try:
-            recording = open_recording(file, None if typed or file.with_suffix(sigmf.META).exists() else datatype)
+            recording = open_recording(file, None if typed or _described(file) else datatype)
             recordings.setdefault(_identity(recording.path), recording)
         except RecordingError as error:
             problems.append(str(error))

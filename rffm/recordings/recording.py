@@ -3,7 +3,7 @@
 import functools
 from bisect import bisect_right
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, index
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +44,13 @@ class Recording:
 
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` samples as complex64, or all from `start` on."""
-        end = len(self) if count is None else start + count
+        try:
+            start = index(start)  # a Python int, which cannot overflow as NumPy's do
+            end = len(self) if count is None else start + index(count)
+        except TypeError as error:
+            raise RecordingError(
+                f"{self.path}: start and count must be integers, not {start!r} and {count!r}"
+            ) from error
         if not 0 <= start <= end <= len(self):
             raise RecordingError(f"{self.path}: samples {start:,} to {end:,} are not among its {len(self):,}")
         first, last = (bisect_right(self.captures, at, key=attrgetter("start")) for at in (start, max(start, end - 1)))

@@ -2,10 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
+from rffm.config.schema import Number, Positive
 from rffm.errors import RecordingError
 from rffm.recordings.datatype import Datatype
 from rffm.recordings.recording import Capture, Recording, data_size, whole_samples
@@ -22,7 +22,7 @@ class _Core(BaseModel):
 
 class _Global(_Core):
     datatype: str
-    sample_rate: Annotated[float, Field(gt=0)] | None = None
+    sample_rate: Positive | None = None
     num_channels: int = 1
     dataset: str | None = None
     offset: NonNegativeInt = 0
@@ -32,7 +32,7 @@ class _Global(_Core):
 class _Capture(_Core):
     sample_start: NonNegativeInt = 0
     header_bytes: NonNegativeInt = 0
-    frequency: float | None = None
+    frequency: Number | None = None
 
 
 class _Metadata(BaseModel):
@@ -46,11 +46,15 @@ def open_sigmf(path: Path, datatype: str | None) -> Recording:
     info = metadata.info
     if info.num_channels != 1:
         raise RecordingError(f"it interleaves {info.num_channels} channels, and rffm reads only one")
-    if info.dataset and Path(info.dataset).name != info.dataset:
+    if info.dataset and (Path(info.dataset).name != info.dataset or "\0" in info.dataset):
         raise RecordingError(f"core:dataset must name a file in the same folder, not {info.dataset!r:.80}")
     parsed = Datatype.parse(datatype or info.datatype)
     data = path.with_name(info.dataset) if info.dataset else path.with_suffix(DATA)
     return Recording(data, parsed, _captures(metadata, parsed, data_size(data)), info.sample_rate)
+
+
+def dataset_of(path: Path) -> str | None:
+    return _read_metadata(path.with_suffix(META)).info.dataset
 
 
 def _read_metadata(path: Path) -> _Metadata:

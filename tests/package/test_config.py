@@ -75,7 +75,7 @@ def test_files_from_windows(load, encoding):
         ("a: &a [1, 1]\nb: [*a, *a]", "alias"),
         ("a: " + "[" * 5000, "nest more than"),
         ("#" * 100_000, "bytes at most"),
-        ("seed: !!python/object/apply:os.getpid []", "constructor"),
+        ("seed: !!python/object/apply:os.getpid []", "no tag"),
         (b"# \xb5s\nseed: 1", "save it as UTF-8"),
     ],
     ids=lambda value: str(value)[:30],

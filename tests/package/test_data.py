@@ -24,7 +24,7 @@ def write_noise(folder, lengths):
 
 
 def test_preparation_by_hand():
-    batch = rffm.prepare_batch([[0j, 0j, 3 + 4j, 0j, 5j, 99j]], 2, lengths=[5], metadata=[[1e6, 0, np.nan]])
+    batch = rffm.prepare_batch([[0j, 0j, 3 + 4j, 0j, 5j, 99j]], 2, lengths=[5], metadata=[[1e6, 0, None]])
     first, second = (25 / 4) ** 0.5, (50 / 5) ** 0.5
     assert_close(batch.patches[0], torch.tensor([[0, 0, 0, 0], [3 / first, 4 / first, 0, 0], [0, 5 / second, 0, 0]]))
     assert batch.element_mask.flatten().tolist() == [True] * 10 + [False] * 2

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import rffm
-from tests.support import GPU, ragged_batch, relative_error, toy_config
+from tests.support import BACKENDS, GPU, needs_triton, ragged_batch, relative_error, toy_config
 
 each_model = pytest.mark.parametrize("preset", ["mini", "tiny"])
 each_mode = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
@@ -20,11 +20,14 @@ def test_preset_sizes(preset, millions):
     assert sum(parameter.numel() for parameter in task.parameters()) / 1e6 == pytest.approx(millions, rel=0.005)
 
 
+@pytest.mark.parametrize("backend", [*BACKENDS, pytest.param("triton:default", marks=needs_triton)])
 def test_small_equals_hugging_face(backend, device):
+    """The fused blocks are slow in the interpreter, so they get two of the layers."""
     from bench.peer import qwen3_model
 
-    config = rffm.load_config("small", [f"backend={backend}", f"device={device}"])
+    config = rffm.load_config("small", [f"device={device}", f"model.layers={2 if ':' in backend else 16}"])
     model = rffm.build_task(config).model
+    model.backbone.backend = backend
     with torch.no_grad():
         for gain in (parameter for parameter in model.backbone.parameters() if parameter.dim() == 1):
             gain.uniform_(0.5, 1.5)

@@ -125,6 +125,7 @@ def test_mini_learns_real_recordings(tmp_path):
     ("arguments", "message"),
     [
         (["--set", "model.layer=2"], "model.layer: unknown key"),
+        (["--set", "model.feed_forward=1e13"], "out of memory"),
         (["missing.cu8"], "missing.cu8: No such file"),
         pytest.param(
             ["--set=backend=triton"], "TRITON_INTERPRET", marks=[needs_triton, pytest.mark.skipif(GPU, reason="GPU")]
@@ -136,6 +137,13 @@ def test_a_mistake_is_one_message(arguments, message, tmp_path):
     assert result.returncode == 1
     assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_doctor_checks_every_op_in_use():
+    result = python("-m", "rffm", "doctor", "--config=mini", "--set=device=cpu")
+    assert result.returncode == 0, result.stderr
+    for op in "attention_block", "mlp_block", "patch_mse", "adamw":
+        assert re.search(rf"^{op} +float32 +\d\.\de-\d+ +\S+$", result.stdout, re.MULTILINE)
 
 
 def test_help_does_not_import_torch():

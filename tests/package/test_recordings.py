@@ -3,7 +3,6 @@ import resource
 
 import numpy as np
 import pytest
-import sigmf
 
 import rffm
 from rffm.recordings import find_recordings
@@ -22,7 +21,7 @@ def write_sigmf(stem, data, captures=(), **fields):
 
 @pytest.mark.parametrize("datatype", ["cu8", "ci8", "ci16_le", "ci16_be", "cu16_le", "ci32_le", "cu32_be", "cf32_le"])
 def test_datatypes_equal_the_sigmf_library(datatype, tmp_path):
-    generator = np.random.default_rng(0)
+    sigmf, generator = pytest.importorskip("sigmf"), np.random.default_rng(0)
     data = generator.normal(size=64).astype("<f4").tobytes() if "f" in datatype else generator.bytes(256)
     path = write_sigmf(tmp_path / "a", data, [{"sample_start": 0, "frequency": 0}], datatype=datatype, sample_rate=1e6)
     expected, recording = sigmf.fromfile(str(path)).read_samples(), rffm.open_recording(path)
@@ -77,6 +76,7 @@ def test_captures_with_headers_and_an_offset(tmp_path):
         ("a.cs16", bytes(6), "cut short"),
         ("a.cu8", b"", "no samples"),
         ("a.f32", bytes(8), "real-valued"),
+        ("a.cf32", b"BLUEEEEI", "neither"),
         ("a.wav", bytes(8), "neither"),
         ("a.cu8", b"\n<!DOCTYPE html>", "web page"),
         ("a.cu8", b"version https://git-lfs.github.com/spec/v1", "LFS pointer"),
@@ -106,16 +106,26 @@ def test_a_read_outside_the_recording_is_refused(tmp_path):
             recording.read(start, count)
 
 
+def test_offsets_past_32_bits(tmp_path):
+    with (tmp_path / "a.cs16").open("wb") as file:
+        file.seek(4 * 2_000_000_000)
+        file.write(bytes([0, 64, 0, 0]))
+    recording = rffm.open_recording(tmp_path / "a.cs16")
+    assert recording.read(np.int32(2_000_000_000), 1).tolist() == [0.5]
+    with pytest.raises(rffm.RecordingError, match="must be integers"):
+        recording.read(0, 1.5)
+
+
 def test_a_folder_gives_each_capture_once(tmp_path):
     (tmp_path / "deep").mkdir()
-    for name in "README.md", ".DS_Store", "._a.cu8", "a.cu8", "deep/b.raw":
+    for name in "README.md", ".DS_Store", "._a.cu8", "a.cu8", "deep/b.data", "c.raw":
         (tmp_path / name).write_bytes(bytes(8))
     write_sigmf(tmp_path / "c", bytes(8))
     (tmp_path / "link.cu8").symlink_to(tmp_path / "a.cu8")
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
     found = find_recordings([tmp_path, tmp_path / "deep"], datatype="ci16_le")
-    assert {r.path.name: r.datatype.name for r in found} == {"a.cu8": "cu8", "b.raw": "ci16_le", "c.sigmf-data": "ci8"}
-    assert len(found) == 3
+    types = {"a.cu8": "cu8", "b.data": "ci16_le", "c.raw": "ci16_le", "c.sigmf-data": "ci8"}
+    assert sorted((recording.path.name, recording.datatype.name) for recording in found) == list(types.items())
 
 
 def test_all_unreadable_files_are_listed(tmp_path):

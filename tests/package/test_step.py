@@ -1,15 +1,20 @@
 import copy
 import dataclasses
+import itertools
 import math
 import pickle
+import re
 
 import pytest
 import torch
+import torch.nn.utils.prune
+from safetensors.torch import save_file
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rffm
-from tests.support import ragged_batch, toy_config, toy_step
+import rffm.optim.step
+from tests.support import device_of, needs_triton, ragged_batch, toy_config, toy_step
 
 each_compile = pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 
@@ -20,14 +25,16 @@ def quick_compiler(request, monkeypatch):
     graphs, compile = [], torch.compile
 
     def counting(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return compiled
 
     if "inductor" not in request.node.name:
         monkeypatch.setattr(
             torch, "compile", lambda function, **options: compile(function, backend=counting, **options)
         )
     yield graphs
+    rffm.optim.step._graphs.cache_clear()
     torch.compiler.reset()
 
 
@@ -176,7 +183,7 @@ def test_a_batch_with_no_target_is_refused(patches):
 
 
 def test_the_host_waits_once(backend, device, monkeypatch):
-    step, batch, reads = toy_step(backend), ragged_batch(device=device), []
+    step, batch, reads = toy_step(backend, train__micro_batch_tokens=24), ragged_batch(device=device), []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -187,6 +194,7 @@ def test_the_host_waits_once(backend, device, monkeypatch):
                 reads.extend([] if indexing else [op])
             return op(*args, **kwargs or {})
 
+    step(batch)  # first contact with a GPU checks and times the ops
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: reads.append("tolist") or tolist(self))
     with Watch():
@@ -206,6 +214,27 @@ def load_optimizer(trainer):
 
 def edit_in_place(trainer):
     trainer.task.model.backbone.layers[0].self_attn.k_proj.weight.data.mul_(-2)
+
+
+def replace_data(trainer):
+    weight = trainer.task.model.backbone.layers[0].self_attn.q_norm.weight
+    weight.data = torch.linspace(0.5, 2, len(weight))
+
+
+def clear_state(trainer):
+    trainer.optimizer.state.clear()
+
+
+def hook_gradient(trainer):
+    trainer.task.head[0].weight.register_hook(lambda gradient: gradient * -3)
+
+
+def hook_module(trainer):
+    trainer.task.head[0].register_forward_hook(lambda module, inputs, output: output * 2)
+
+
+def prune(trainer):
+    torch.nn.utils.prune.l1_unstructured(trainer.task.model.backbone.layers[0].mlp.up_proj, "weight", 0.5)
 
 
 def freeze(trainer):
@@ -233,14 +262,115 @@ def maximize(trainer):
 
 @each_compile
 @pytest.mark.parametrize(
-    "habit", [load_weights, load_optimizer, edit_in_place, freeze, zero_grad, change_settings, regroup, maximize]
+    "habit",
+    [
+        replace_data,
+        clear_state,
+        hook_gradient,
+        hook_module,
+        prune,
+        load_weights,
+        load_optimizer,
+        edit_in_place,
+        freeze,
+        zero_grad,
+        change_settings,
+        regroup,
+        maximize,
+    ],
 )
 def test_pytorch_habits_take_effect_at_the_next_step(habit, compile):
+    if compile and habit is prune:
+        pytest.skip("the compiler refuses pruning, loudly")
     step = toy_step(optimizer__eps=1e-5, compile=compile)
     plain = Plain(step)
     assert_follows(step, plain)
     habit(step), habit(plain)
     assert_follows(step, plain, seed=1)
+
+
+@each_compile
+def test_a_copy_of_a_step_trains_its_own_weights(compile):
+    step = toy_step(compile=compile, optimizer__eps=1e-5)
+    step(ragged_batch())
+    before = snapshot(step)
+    for twin in copy.deepcopy(step), pickle.loads(pickle.dumps(step)):
+        assert_follows(twin, Plain(twin))
+    assert_close(snapshot(step), before, rtol=0, atol=0)
+
+
+@each_compile
+def test_an_unused_parameter_is_left_alone(compile):
+    config = toy_config(compile=compile, optimizer__eps=1e-5)
+    task = rffm.build_task(config)
+    task.unused = torch.nn.Parameter(torch.ones(3))
+    step = rffm.build_step(task, config)
+    assert_follows(step, Plain(step))
+    assert task.unused.grad is None
+
+
+def test_other_types_of_weights():
+    config = toy_config("auto", device="cpu")
+    step, expected = rffm.build_step(rffm.build_task(config), config), toy_step()
+    for seed in range(2):
+        assert step(ragged_batch(seed)) == pytest.approx(expected(ragged_batch(seed)), rel=1e-4)
+        step.task.double()
+    step.task.float().model.backbone.requires_grad_(False).bfloat16()
+    assert math.isfinite(step(ragged_batch()).loss)
+    step.task.model.backbone.norm.weight.data[0] = math.nan
+    with pytest.raises(rffm.NonFiniteError, match=r"parameters.*backbone\.norm\.weight"):
+        step(ragged_batch())
+
+
+def test_weights_and_state_live_in_flat_buffers_and_save_alone(tmp_path):
+    step = toy_step()
+    with torch.no_grad():
+        step(ragged_batch())
+    parameters = list(step.task.parameters())
+    for tensors in parameters, [x.grad for x in parameters], [step.optimizer.state[x]["exp_avg"] for x in parameters]:
+        assert all(0 <= b.data_ptr() - a.data_ptr() - a.nbytes < 4096 for a, b in itertools.pairwise(tensors))
+    save_file(step.task.state_dict(), tmp_path / "weights")
+    assert parameters[0].untyped_storage().nbytes() == parameters[0].nbytes
+
+
+@each_compile
+def test_recomputation_runs_each_layer_twice_for_the_same_step(compile, monkeypatch):
+    from rffm_kernels import cpu
+
+    kept, recomputed = (toy_step(model__layers=2, model__recompute=flag, compile=compile) for flag in (False, True))
+    calls, library = [], cpu._library
+    monkeypatch.setattr(
+        cpu, "_library", type("Spy", (), {"__getattr__": lambda _, x: calls.append(x) or getattr(library, x)})()
+    )
+    assert kept(ragged_batch()) == recomputed(ragged_batch())
+    assert_close(snapshot(kept), snapshot(recomputed), rtol=0, atol=0)
+    assert sum(name.startswith("attention") and name.endswith("forward") for name in calls) == 2 + 4
+    assert recomputed.micro_batch_tokens != kept.micro_batch_tokens
+
+
+def test_a_mistake_keeps_its_message_when_compiled():
+    with pytest.raises(rffm.RffmError, match=r"model\.patch_size is 4"):
+        toy_step(compile=True)(ragged_batch(patch_size=8))
+
+
+def test_only_auto_runs_uncompiled_what_does_not_compile(caplog):
+    asked, auto, eager = toy_step(compile=True), toy_step(compile="auto"), toy_step()
+    auto.runtime = auto.runtime._replace(compile=True)  # as on a GPU
+    for step in asked, auto:
+        step.task.head.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    with pytest.raises(rffm.ConfigError, match="compile: the step does not compile"):
+        asked(ragged_batch())
+    assert [auto(ragged_batch()) for _ in range(2)] == [eager(ragged_batch()) for _ in range(2)]
+    assert caplog.text.count("Running uncompiled") == 1
+
+
+def test_a_cuda_graph_would_copy_only_the_batch_and_the_settings(quick_compiler):
+    """Any other input stays at one address, as every input that is updated in place must."""
+    toy_step(compile=True)(ragged_batch())
+    inputs = quick_compiler[0].graph.find_nodes(op="placeholder")
+    moving = [node.name for node in inputs if not node.meta["tensor_dict"].get("_dynamo_static_input_type")]
+    assert len(inputs) > 20
+    assert [name for name in moving if not re.search("batch|settings|max_norm", name)] == []
 
 
 def test_optimizer_state_loads_in_place():
@@ -285,6 +415,15 @@ def test_one_graph_serves_every_learning_rate_and_the_masks_of_a_capacity(preset
     assert len(quick_compiler) == 1
 
 
+@needs_triton
+def test_the_fused_step_under_inductor():
+    compiled, eager = (toy_step("triton", precision="bf16", model__layers=2, compile=flag) for flag in (True, False))
+    for seed in range(3):  # on a GPU: the warm-up, the recording and a replay
+        batch = ragged_batch(seed, device=device_of("triton"))
+        assert compiled(batch) == pytest.approx(eager(batch), rel=2e-2)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_the_step_under_inductor(backend, device):
     step = toy_step(backend, compile=True, optimizer__eps=1e-5)
     plain = Plain(step)

@@ -1,0 +1,62 @@
+"""A task's parameters, gradients and AdamW state, each in one flat buffer.
+
+The tensors that users see are parts of these buffers. One that is replaced, by `.data =`, `.to()` or a new optimizer
+state, is copied in before the next step.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from rffm.errors import RffmError
+from rffm.optim.adamw import STATE, AdamW
+from rffm_kernels import Layout
+from rffm_kernels.flat import independent
+
+
+class Buffers:
+    def __init__(self, named: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> None:
+        self.signature = signature(named)
+        dtypes = {x.dtype for x in named.values() if x.requires_grad} or {next(iter(named.values())).dtype}
+        if len(dtypes) > 1 or next(iter(dtypes)).is_complex:
+            raise RffmError(f"the parameters to train must share one real type, and have {', '.join(map(str, dtypes))}")
+        self.names = [name for name, x in named.items() if x.dtype in dtypes]
+        self.parameters = [named[name] for name in self.names]
+        self.others = {name: x for name, x in named.items() if x.dtype not in dtypes}  # frozen, and only checked
+
+        self.layout = layout = Layout(self.parameters)
+        self.weights, self.gradients = layout.zeros(), layout.zeros()
+        self._weights, self._gradients = layout.views(self.weights), layout.views(self.gradients)
+        self.state: tuple[Tensor, ...] = ()
+        if type(optimizer) is AdamW:
+            self.state = layout.zeros(), layout.zeros(), torch.zeros(len(self.names), device=layout.device)
+            steps = [independent(step) for step in self.state[2]]
+            self._state = list(zip(*map(layout.views, self.state[:2]), steps, strict=True))
+        for tensor in layout.owners, self.weights, self.gradients, *self.state:
+            torch._dynamo.mark_static_address(tensor)  # a CUDA graph then updates it in place
+
+    @torch.no_grad()
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """Bring in whatever is not in its place."""
+        for parameter, place in zip(self.parameters, self._weights, strict=True):
+            if not parameter.is_set_to(place):
+                parameter.data = place.copy_(parameter.clone())  # it may be another view of the same memory
+        if not self.state:
+            return
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for parameter, places in zip(self.parameters, self._state, strict=True):
+            if id(parameter) in held:
+                state = optimizer.state[parameter]
+                for key, place in zip(STATE, places, strict=True):
+                    if (found := state.get(key)) is not place:
+                        state[key] = place.zero_() if found is None else place.copy_(found)
+
+    def show_gradients(self, reached: Collection[int]) -> None:
+        for i, (parameter, gradient) in enumerate(zip(self.parameters, self._gradients, strict=True)):
+            parameter.grad = gradient if i in reached else None
+
+
+def signature(named: dict[str, nn.Parameter]) -> list[tuple]:
+    """Buffers serve for as long as this stays the same."""
+    return [(name, id(x), x.shape, x.dtype, x.device, x.requires_grad) for name, x in named.items()]
