@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/rffm pretrain --config mini --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -18,8 +18,12 @@ lint: .venv/installed-dev
 	$(BIN)/clang-format --dry-run --Werror csrc/*
 
 bench: .venv/installed-dev
-	$(BIN)/pytest bench
+	$(BIN)/python -m bench.ops
 	$(BIN)/python -m bench.step
+
+# It installs nothing, so it also runs where there is no network: on .venv if that exists, and else on $(PYTHON).
+gpu-report:
+	PYTHONPATH=.:kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.report $(SECTIONS) $(if $(RESULTS),--out $(RESULTS))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

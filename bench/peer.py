@@ -1,8 +1,13 @@
 """What a user would write instead: the same model on Hugging Face's Qwen3Model, SDPA and fused AdamW."""
 
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
 import torch
 from torch import Tensor, nn
 from transformers import Qwen3Config, Qwen3Model
+from transformers.models.qwen3 import modeling_qwen3
 
 from rffm import Config, PatchBatch
 from rffm.config import ModelConfig
@@ -55,6 +60,17 @@ class PeerTask(nn.Module):
         return loss, torch.stack([x.detach().sum().isfinite() for x in (metadata, patches, hidden, loss)]).all()
 
 
+def with_liger(task: PeerTask) -> Callable[..., Any]:
+    """Liger patches the model and also transformers' own module. The second would reach every other variant, so here it
+    holds only during this one's calls."""
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+    with mock.patch.dict(vars(modeling_qwen3)):
+        apply_liger_kernel_to_qwen3(fused_linear_cross_entropy=False, model=task.backbone)
+        rope = modeling_qwen3.apply_rotary_pos_emb
+    return mock.patch.object(modeling_qwen3, "apply_rotary_pos_emb", rope)(task.forward)
+
+
 class PeerStep:
     """The same five checks and clipping, batched, with the update gated on the device and one host sync."""
 
@@ -63,17 +79,15 @@ class PeerStep:
         self.parameters = list(self.task.parameters())
         self.optimizer = torch.optim.AdamW(self.parameters, config.optimizer.learning_rate, fused=True)
         if "liger" in variant:
-            from liger_kernel.transformers import apply_liger_kernel_to_qwen3
-
-            apply_liger_kernel_to_qwen3(fused_linear_cross_entropy=False, model=self.task.backbone)
-        mode = "reduce-overhead" if "graphs" in variant else None
-        self.forward = torch.compile(self.task, mode=mode, dynamic=False) if "compiled" in variant else self.task
+            self.forward = with_liger(self.task)
+        else:
+            mode = "reduce-overhead" if "graphs" in variant else None
+            self.forward = torch.compile(self.task, mode=mode, dynamic=False) if "compiled" in variant else self.task
 
     def __call__(self, batch: PatchBatch, needs_mask: bool) -> float:
         finite = self._weights_finite()
         self.optimizer.zero_grad()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            loss, forward_finite = self.forward(batch, needs_mask)
+        loss, forward_finite = self._forward(batch, needs_mask)
         loss.backward()
         norm = nn.utils.get_total_norm([parameter.grad for parameter in self.parameters], foreach=True)
         finite = finite & forward_finite & norm.isfinite()
@@ -83,6 +97,14 @@ class PeerStep:
         if not passed:
             raise FloatingPointError("the peer's step was not finite")
         return value
+
+    @torch.no_grad()
+    def loss(self, batch: PatchBatch, needs_mask: bool) -> float:
+        return self._forward(batch, needs_mask)[0].item()
+
+    def _forward(self, batch: PatchBatch, needs_mask: bool) -> tuple[Tensor, Tensor]:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            return self.forward(batch, needs_mask)
 
     @torch.no_grad()
     def _weights_finite(self) -> Tensor:

@@ -1,0 +1,40 @@
+"""The benchmarks measure what they say, and the GPU report outlives its parts."""
+
+import json
+import shlex
+
+import pytest
+import torch
+
+import rffm
+from bench import report
+from bench.workloads import Workload
+from tests.support import toy_config
+
+
+@pytest.mark.parametrize("kind", ["full", "ragged", "no-metadata"])
+def test_the_peer_trains_the_same_model(kind):
+    from bench.peer import PeerStep
+
+    config = toy_config()
+    step, peer = (
+        rffm.build_step(rffm.build_task(config), config),
+        PeerStep(config, torch.device("cpu"), torch.float32, "eager"),
+    )
+    peer.task.load_state_dict({key.removeprefix("model."): x for key, x in step.task.state_dict().items()})
+    batch = Workload("mini", 4, 9, kind).batch(4)
+    for _ in range(3):
+        assert peer(batch, needs_mask=kind == "no-metadata") == pytest.approx(step(batch).loss, rel=1e-4)
+
+
+def test_the_report_survives_a_crash_and_a_hang(tmp_path):
+    script = """import os, sys; print('{"results": 7}', file=open(sys.argv[1], "w")); print("said"); os._exit(139)"""
+    write = f"-c {shlex.quote(script)} {{out}}"
+    path, cpu = tmp_path / "report.json", torch.device("cpu")
+    assert not report.write_report(
+        {"hang": report.Section([], ["-c 'import time; time.sleep(99)'"])}, path, cpu, seconds=0.1
+    )
+    assert not report.write_report({"crash": report.Section(["-m missing"], [write, "-c pass"])}, path, cpu)
+    found = json.loads(path.read_text())["sections"]
+    assert [row["status"] for rows in found.values() for row in rows] == ["timed out", "failed", "passed"]
+    assert (found["crash"][0]["results"], found["crash"][0]["output"]) == (7, ["said"])
