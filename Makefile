@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench gpu-report
+.PHONY: demo test lint asan bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/rffm pretrain --config mini --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -16,6 +16,16 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+# The C++ under AddressSanitizer, at this processor's instruction set and at each lower one.
+asan: .venv/installed-dev
+	CXXFLAGS=-fsanitize=address CFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address \
+		$(BIN)/python setup.py --quiet build --force --build-base build/asan --build-lib build/asan/lib
+	for lower in "" ATEN_CPU_CAPABILITY=avx2 ATEN_CPU_CAPABILITY=default; do \
+		env $$lower ASAN_OPTIONS=detect_leaks=0 \
+			LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+			$(BIN)/pytest -q -s -o pythonpath="build/asan/lib ." tests/kernels -k "cpu and not opcheck" || exit; \
+	done
 
 bench: .venv/installed-dev
 	$(BIN)/python -m bench.ops

@@ -1,6 +1,7 @@
 """What a user would write instead: the same model on Hugging Face's Qwen3Model, SDPA and fused AdamW."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -31,6 +32,25 @@ def qwen3_model(model: ModelConfig) -> Qwen3Model:
     return backbone
 
 
+class TinyBackbone(nn.Module):
+    """The peer of the tiny model is plain PyTorch."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(
+            model.width, model.query_heads, 2 * model.width, 0.0, "gelu", batch_first=True
+        )
+        self.encoder = nn.TransformerEncoder(layer, model.layers, enable_nested_tensor=False)
+        self.positions = nn.Parameter(torch.randn(model.max_positions, model.width) * 0.02)
+
+    def forward(self, inputs_embeds: Tensor, attention_mask: Tensor | dict) -> SimpleNamespace:
+        length, masked = inputs_embeds.shape[1], isinstance(attention_mask, Tensor)
+        causal = torch.ones(length, length, dtype=torch.bool, device=inputs_embeds.device).triu(1)
+        tokens = inputs_embeds + self.positions[:length]
+        hidden = self.encoder(tokens, causal, ~attention_mask if masked else None, is_causal=not masked)
+        return SimpleNamespace(last_hidden_state=hidden)
+
+
 class PeerTask(nn.Module):
     def __init__(self, model: ModelConfig) -> None:
         super().__init__()
@@ -38,7 +58,7 @@ class PeerTask(nn.Module):
         self.metadata_weight = nn.Parameter(torch.randn(3, width))
         self.metadata_bias = nn.Parameter(torch.randn(3, width))
         self.patch_projection = nn.Linear(elements, width)
-        self.backbone = qwen3_model(model)
+        self.backbone = TinyBackbone(model) if model.name == "tiny_causal_iq" else qwen3_model(model)
         self.head = nn.Sequential(nn.Linear(width, width // 2), nn.GELU(), nn.Linear(width // 2, elements))
 
     def forward(self, batch: PatchBatch, needs_mask: bool) -> tuple[Tensor, Tensor]:

@@ -52,12 +52,12 @@ def sections(device: torch.device) -> dict[str, Section]:
         warm, size, selection = [f"-m bench.gpu_code --arch={arch}"], "", "triton and not kernel_compiles"
         few, peers = "--set=data.batch_size=32", ["eager", "compiled", "compiled+graphs", "liger"]
         main, masks = ["small:256x256", "small:64x1024"], ["small:256x256:no-metadata", "small:256x256:ragged"]
-        others, ops = ["small:16x256", "mini:32x64", "base:8x1024"], ""
+        short, base, ops = ["small:16x256", "mini:32x64"], "base:8x1024", ""
     else:
         warm, size, selection = [], f"{TOY} --set=precision=bf16", "triton and test_equals_float64 and one-bfloat16"
         few, peers = "--set=data.batch_size=2 --steps=4", ["eager", "compiled"]
-        main, masks, others = ["small:2x8"], ["small:2x8:no-metadata", "small:2x8:ragged"], ["base:1x8"]
-        ops = "--set=data.batch_size=2 --seconds=0"
+        main, masks = ["small:2x8"], ["small:2x8:no-metadata", "small:2x8:ragged"]
+        short, base, ops = ["mini:1x8"], "base:1x8", "--set=data.batch_size=2 --seconds=0"
     return {
         "tests": Section(warm, [f"-m pytest -q --tb=short -n {workers} -k '{selection}'", f"-m rffm doctor {size}"]),
         "training": Section([], [f"-m bench.training {few} {size} --out={{out}}"]),
@@ -65,7 +65,8 @@ def sections(device: torch.device) -> dict[str, Section]:
         "ops": Section([], [f"-m bench.ops {ops} {size} --out={{out}}"]),
         "profile": Section([], [f"-m bench.profile {workload} {size} --out={{out}}" for workload in main]),
         "masks": step_section(masks, peers, size),
-        "sizes": step_section(others, peers, size),
+        "short": step_section(short, peers, size),
+        "base": step_section([base], peers, size),
     }
 
 
@@ -115,7 +116,7 @@ def write_report(plan: dict[str, Section], path: Path, device: torch.device, sec
 
 def main(
     names: Annotated[
-        list[str] | None, typer.Argument(help="tests, training, step, ops, profile, masks or sizes.")
+        list[str] | None, typer.Argument(help="tests, training, step, ops, profile, masks, short or base.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="By default bench/results/CARD.json.")] = None,
 ) -> None:

@@ -56,7 +56,8 @@ class Counter(TorchDispatchMode):
                 return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs or {})
         result = op(*args, **kwargs or {})
         if not (
-            op.is_view or any(word in op.__name__ for word in ("empty", "_unsafe_view", "is_set_to", "record_func"))
+            op.is_view
+            or any(word in op.__name__ for word in ("empty", "_unsafe_view", "set_", "lift_fresh", "record_func"))
         ):
             self.launch(args, kwargs, result)
         return result

@@ -1,12 +1,17 @@
 // Norms and AdamW over the rows of flat buffers.
+#include <functional>
+#include <numeric>
+
 #include "parallel.h"
 
 EXPORT void squared_norms(const float* x, double* out, Index rows, Index width) {
   each_row(rows, width, [=](Index row) {
-    double total = 0;
-#pragma omp simd reduction(+ : total) simdlen(2 * kLanes)
-    for (Index i = row * width; i < (row + 1) * width; ++i) total += double(x[i]) * x[i];
-    out[row] = total;
+    const float* values = x + row * width;
+    Vec squares{};
+    each_vector(width, [&](Index i, auto n) { squares += load(values + i, n) * load(values + i, n); });
+    out[row] = sum(squares);
+    if (std::isinf(out[row]))  // perhaps only an overflow, which no float causes in double
+      out[row] = std::inner_product(values, values + width, values, 0., std::plus(), std::multiplies<double>());
   });
 }
 
@@ -18,17 +23,16 @@ EXPORT void adamw_update(float* p, const float* g, float* m, float* v, const Fac
                          Index width) {
   each_row(rows, width, [=](Index row) {
     const Factors f = factors[row];
-    float probe = 0;  // x - x is zero where x is finite, and NaN elsewhere
-    if (f.active) {
-#pragma omp simd reduction(+ : probe) simdlen(kLanes)
-      for (Index i = row * width; i < (row + 1) * width; ++i) {
-        const float gradient = g[i] * f.scale;
-        const float mean = m[i] + f.rate1 * (gradient - m[i]), square = v[i] + f.rate2 * (gradient * gradient - v[i]);
-        const float parameter = p[i] * f.decay - f.step_size * mean / (std::sqrt(square) * f.correction + f.eps);
-        p[i] = parameter, m[i] = mean, v[i] = square;
-        probe += (parameter - parameter) + (square - square);
-      }
-    }
-    finite[row] = probe == 0;
+    Vec probe{};  // x - x is zero where x is finite, and NaN elsewhere
+    each_vector(f.active ? width : 0, [&](Index column, auto n) {
+      const Index i = row * width + column;
+      const Vec gradient = load(g + i, n) * f.scale;
+      const Vec mean = load(m + i, n) + f.rate1 * (gradient - load(m + i, n));
+      const Vec square = load(v + i, n) + f.rate2 * (gradient * gradient - load(v + i, n));
+      const Vec parameter = load(p + i, n) * f.decay - f.step_size * mean / (sqrt(square) * f.correction + f.eps);
+      store(p + i, parameter, n), store(m + i, mean, n), store(v + i, square, n);
+      probe += (load(p + i, n) - load(p + i, n)) + (square - square);  // loaded, so that lanes past the row are zero
+    });
+    finite[row] = sum(probe) == 0;
   });
 }

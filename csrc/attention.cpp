@@ -1,22 +1,16 @@
-// Variable-length grouped-query causal flash attention.
-//
 // The query heads that share a key head are stacked as rows: row r of a sequence is head r % group of token r / group.
 // A tile's rows lie along the vector lanes, so scores are (key, row): the softmax never reduces across lanes, and K and
 // V are read where they are, once for the whole group.
+#include "attention.h"
+
+#include <numeric>
+
 #include "gemm.h"
 #include "parallel.h"
 
 namespace {
 
 constexpr Index kRows = std::max<Index>(kPanel, 32), kKeys = 16 * kTileRows;
-
-struct Shape {
-  Index tokens, query_heads, kv_heads, width;
-
-  Index group() const { return query_heads / kv_heads; }
-  Index kv_stride() const { return kv_heads * width; }
-  float scale() const { return 1 / std::sqrt(float(width)); }
-};
 
 // Up to kRows stacked query rows of one sequence and one key head.
 struct Tile {
@@ -142,36 +136,45 @@ void clear_from(Index first, const Shape& s, float* x, Index size) {
 
 }  // namespace
 
-EXPORT void attention_forward(const float* q, const float* k, const float* v, const int32_t* offsets, float* out,
-                              float* log_sums, Index sequences, Index tokens, Index query_heads, Index kv_heads,
-                              Index width) {
-  const Shape s{tokens, query_heads, kv_heads, width};
+void attention_forward(const float* q, const float* k, const float* v, const int32_t* offsets, float* out,
+                       float* log_sums, const Shape& s) {
   std::vector<std::array<Index, 4>> tiles;  // late rows first: they take longest
-  for (Index b = 0; b < sequences; ++b)
-    for (Index head = 0, length = offsets[b + 1] - offsets[b]; head < kv_heads; ++head)
+  for (Index b = 0; b < s.sequences; ++b)
+    for (Index head = 0, length = offsets[b + 1] - offsets[b]; head < s.kv_heads; ++head)
       for (Index row = round_up(length * s.group(), kRows) - kRows; row >= 0; row -= kRows)
         tiles.push_back({offsets[b], length, head, row});
 #pragma omp parallel for schedule(dynamic) if (tiles.size() > 1)
   for (size_t i = 0; i < tiles.size(); ++i)
     forward_tile(s, Tile(s, tiles[i][0], tiles[i][1], tiles[i][2], tiles[i][3]), q, k, v, out, log_sums);
-  clear_from(offsets[sequences], s, out, query_heads * width);
-  clear_from(offsets[sequences], s, log_sums, query_heads);
+  clear_from(offsets[s.sequences], s, out, s.query_stride());
+  clear_from(offsets[s.sequences], s, log_sums, s.query_heads);
 }
 
-EXPORT void attention_backward(const float* dout, const float* q, const float* k, const float* v, const float* out,
-                               const float* log_sums, const int32_t* offsets, float* dq, float* dk, float* dv,
-                               Index sequences, Index tokens, Index query_heads, Index kv_heads, Index width) {
-  const Shape s{tokens, query_heads, kv_heads, width};
-  // One thread owns a sequence's key head, so dk and dv need no atomics and sum in a fixed order.
-#pragma omp parallel for schedule(dynamic) collapse(2)
-  for (Index b = 0; b < sequences; ++b)
-    for (Index head = 0; head < kv_heads; ++head) {
-      const Index start = offsets[b], length = offsets[b + 1] - start;
-      for (Index token = start; token < start + length; ++token)
-        for (float* x : {dk, dv}) std::fill_n(x + token * s.kv_stride() + head * width, width, 0.f);
-      for (Index row = 0; row < length * s.group(); row += kRows)
-        backward_tile(s, Tile(s, start, length, head, row), dout, q, k, v, out, log_sums, dq, dk, dv);
-    }
-  clear_from(offsets[sequences], s, dq, query_heads * width);
-  for (float* x : {dk, dv}) clear_from(offsets[sequences], s, x, s.kv_stride());
+// A task owns a sequence's key head, so dk and dv need no atomics and sum in a fixed order. Where that gives the
+// threads too few tasks, each is dealt out into hands with a dk and dv of their own.
+void attention_backward(const float* dout, const float* q, const float* k, const float* v, const float* out,
+                        const float* log_sums, const int32_t* offsets, float* dq, float* dk, float* dv,
+                        const Shape& s) {
+  const Index threads = omp_get_max_threads(), tasks = s.sequences * s.kv_heads, size = s.kv_size();
+  const Index hands = tasks < 4 * threads ? std::min<Index>(threads / std::gcd(tasks, threads), 8) : 1;
+  std::vector<float> spare(2 * size * (hands - 1));
+  std::vector<Index> order(s.sequences);  // longest first, so that the threads finish together
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(),
+                   [=](Index a, Index b) { return offsets[a + 1] - offsets[a] > offsets[b + 1] - offsets[b]; });
+#pragma omp parallel for schedule(dynamic) collapse(3)
+  for (Index i = 0; i < s.sequences; ++i)
+    for (Index head = 0; head < s.kv_heads; ++head)
+      for (Index hand = 0; hand < hands; ++hand) {
+        const Index start = offsets[order[i]], length = offsets[order[i] + 1] - start;
+        float *my_dk = hand ? spare.data() + 2 * size * (hand - 1) : dk, *my_dv = hand ? my_dk + size : dv;
+        for (Index token = start; token < start + length; ++token)
+          for (float* x : {my_dk, my_dv}) std::fill_n(x + token * s.kv_stride() + head * s.width, s.width, 0.f);
+        for (Index row = hand * kRows; row < length * s.group(); row += hands * kRows)
+          backward_tile(s, Tile(s, start, length, head, row), dout, q, k, v, out, log_sums, dq, my_dk, my_dv);
+      }
+  clear_from(offsets[s.sequences], s, dq, s.query_stride());
+  for (float* x : {dk, dv}) clear_from(offsets[s.sequences], s, x, s.kv_stride());
+  for (size_t at = 0; at < spare.size(); at += 2 * size)
+    for (Index i = 0; i < size; ++i) dk[i] += spare[at + i], dv[i] += spare[at + size + i];
 }

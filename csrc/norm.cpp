@@ -1,6 +1,6 @@
 // Residual add + RMSNorm.
+#include "formulas.h"
 #include "parallel.h"
-#include "rms_norm.h"
 
 EXPORT void add_rms_norm_forward(const float* x, const float* update, const float* weight, float* normed, float* summed,
                                  Index rows, Index width, double eps) {
@@ -17,8 +17,6 @@ EXPORT void add_rms_norm_backward(const float* dnormed, const float* dsummed, co
                                   float* dx, float* dweight, Index rows, Index width, double eps) {
   sum_rows(rows, width, dweight, [=](Index row, float* sums) {
     const Index at = row * width;
-    rms_norm_backward(dnormed + at, summed + at, weight, dx + at, sums, width, eps);
-    each_vector(width,
-                [&](Index i, auto n) { store(dx + at + i, load(dx + at + i, n) + load(dsummed + at + i, n), n); });
+    rms_norm_backward(dnormed + at, summed + at, weight, dx + at, sums, width, eps, dsummed + at);
   });
 }

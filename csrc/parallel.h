@@ -29,20 +29,33 @@ void each_row(Index rows, Index width, Body body) {
   for (Index row = 0; row < rows; ++row) body(row);
 }
 
-// Calls body(row, sums), which adds to `width` sums, and writes their totals. Rows are grouped in a fixed way, so that
-// the result has the same bits at any number of threads.
+// A sum over rows that has the same bits on every run: each fixed group of rows adds to a part of its own.
+// One thread must take a whole group, in order.
+class Sums {
+ public:
+  Sums(Index rows, Index width, Index group)
+      : width_(width), stride_(round_up(width, 16)), group_(group), parts_(ceil_div(rows, group) * stride_) {}
+
+  float* of(Index row) { return &parts_[row / group_ * stride_]; }
+
+  void total(float* totals, bool accumulate = false) const {
+    if (!accumulate) std::fill_n(totals, width_, 0.f);
+    for (size_t at = 0; at < parts_.size(); at += stride_)
+      for (Index i = 0; i < width_; ++i) totals[i] += parts_[at + i];
+  }
+
+ private:
+  Index width_, stride_, group_;
+  std::vector<float> parts_;
+};
+
+// Calls body(row, sums), which adds to `width` sums, and writes their totals.
 template <class Body>
 void sum_rows(Index rows, Index width, float* totals, Body body) {
   constexpr Index kGroup = 64;
-  const Index groups = ceil_div(rows, kGroup), stride = round_up(width, 16);
-  std::vector<float> sums(groups * stride);
-  each_row(groups, kGroup * width, [&](Index group) {
-    for (Index row = group * kGroup; row < std::min(rows, (group + 1) * kGroup); ++row)
-      body(row, &sums[group * stride]);
+  Sums sums(rows, width, kGroup);
+  each_row(ceil_div(rows, kGroup), kGroup * width, [&](Index group) {
+    for (Index row = group * kGroup; row < std::min(rows, (group + 1) * kGroup); ++row) body(row, sums.of(row));
   });
-  each_vector(width, [&](Index i, auto n) {
-    Vec total{};
-    for (Index group = 0; group < groups; ++group) total += load(&sums[group * stride + i], n);
-    store(totals + i, total, n);
-  });
+  sums.total(totals);
 }

@@ -51,11 +51,26 @@ INLINE void each_vector(Index size, Body body) {
 
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
-INLINE float sum(Vec v) {
-  float total = 0;
-#pragma omp simd reduction(+ : total)
-  for (Index lane = 0; lane < kLanes; ++lane) total += v[lane];
-  return total;
+INLINE Vec sqrt(Vec v) {
+#pragma omp simd
+  for (Index lane = 0; lane < kLanes; ++lane) v[lane] = std::sqrt(v[lane]);
+  return v;
+}
+
+template <Index kSize>
+struct Floats {
+  typedef float Vector __attribute__((vector_size(4 * kSize)));
+};
+
+template <Index kSize = kLanes>
+INLINE float sum(typename Floats<kSize>::Vector v) {
+  if constexpr (kSize == 2) {
+    return v[0] + v[1];
+  } else {
+    typename Floats<kSize / 2>::Vector halves[2];
+    std::memcpy(halves, &v, sizeof(v));
+    return sum<kSize / 2>(halves[0] + halves[1]);
+  }
 }
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. NaN stays NaN, and results that would be denormal are zero.

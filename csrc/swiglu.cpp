@@ -1,7 +1,6 @@
 // SwiGLU: silu(gate) * up.
+#include "formulas.h"
 #include "parallel.h"
-
-static INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
 template <class Body>
 static void each_vector_in_parallel(Index size, Body body) {
@@ -12,17 +11,15 @@ static void each_vector_in_parallel(Index size, Body body) {
 }
 
 EXPORT void swiglu_forward(const float* gate, const float* up, float* out, Index size) {
-  each_vector_in_parallel(size, [=](Index i, auto n) {
-    Vec g = load(gate + i, n);
-    store(out + i, g * sigmoid(g) * load(up + i, n), n);
-  });
+  each_vector_in_parallel(size,
+                          [=](Index i, auto n) { store(out + i, swiglu(load(gate + i, n), load(up + i, n)), n); });
 }
 
 EXPORT void swiglu_backward(const float* dout, const float* gate, const float* up, float* dgate, float* dup,
                             Index size) {
   each_vector_in_parallel(size, [=](Index i, auto n) {
-    Vec g = load(gate + i, n), s = sigmoid(g), d = load(dout + i, n);
-    store(dgate + i, d * load(up + i, n) * s * (1 + g * (1 - s)), n);
-    store(dup + i, d * g * s, n);
+    const auto gradients = swiglu_gradients(load(dout + i, n), load(gate + i, n), load(up + i, n));
+    store(dgate + i, gradients[1], n);
+    store(dup + i, gradients[2], n);
   });
 }

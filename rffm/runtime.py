@@ -30,7 +30,7 @@ class Runtime(NamedTuple):
         except BackendError as error:
             raise ConfigError(f"backend: {error}") from error
         # The compiler needs Triton on a GPU. On a CPU it takes minutes, and gains little.
-        worth_compiling = on_gpu and choose_backend("auto", device).backend == "triton"
+        worth_compiling = on_gpu and choose_backend("auto", device).backend == "triton" and not config.model.recompute
         compile = worth_compiling if config.compile == "auto" else config.compile
         return cls(device, torch.bfloat16 if bf16 else torch.float32, compile, *choice, config)
 

@@ -33,8 +33,9 @@ class Layout:
 
     def gather(self, tensors: Sequence[Tensor | None], buffer: Tensor) -> None:
         """Copy the tensors into the buffer, with zeros for None."""
-        present = [(x.detach(), start) for x, start in zip(tensors, self.starts, strict=False) if x is not None]
-        _gather([x for x, _ in present], [start for _, start in present], buffer)
+        present = [(x, start) for x, start in zip(tensors, self.starts, strict=False) if x is not None]
+        with torch.no_grad():
+            _gather([x for x, _ in present], [start for _, start in present], buffer)
 
 
 def independent(view: Tensor) -> Tensor:
@@ -47,8 +48,8 @@ def independent(view: Tensor) -> Tensor:
 def _gather(tensors: list[Tensor], starts: list[int], buffer: Tensor) -> None:
     ends = [0, *(start + x.numel() for x, start in zip(tensors, starts, strict=True))]
     gaps = [start - end for start, end in zip([*starts, buffer.numel()], ends, strict=True)]
-    zeros, pieces = buffer.new_zeros(max(gaps)), []
+    zeros, pieces = {gap: buffer.new_zeros(gap) for gap in set(gaps)}, []
     for gap, tensor in itertools.zip_longest(gaps, tensors):
-        pieces += [zeros[:gap]] if gap else []
-        pieces += [] if tensor is None else [tensor.reshape(-1)]
-    torch.cat(pieces or [zeros], out=buffer.view(-1))
+        pieces += [zeros[gap]] if gap else []
+        pieces += [] if tensor is None else [tensor.flatten()]
+    torch.cat(pieces or [zeros[0]], out=buffer.view(-1))

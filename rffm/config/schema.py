@@ -111,7 +111,9 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
 
     @model_validator(mode="after")
-    def _window_fits(self) -> Self:
+    def _sections_agree(self) -> Self:
+        if self.model.recompute and self.compile is True:  # in a graph that holds its own backward, torch ignores it
+            raise ValueError("model.recompute needs an uncompiled step: set compile to auto or false")
         limit, prefix = self.model.max_positions, len(METADATA_FIELDS)
         if limit and prefix + self.data.patches > limit:
             window = f"data.patches ({self.data.patches}) and {prefix} metadata positions"

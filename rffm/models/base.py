@@ -32,7 +32,7 @@ class CausalPatchModel(nn.Module):
         raise NotImplementedError
 
     def contextualize(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
-        """Tokens to hidden states, zero where `mask` is false. At most `capacity` positions are valid."""
+        """Tokens to hidden states, zero where `mask` is false. `capacity` is the batch's."""
         raise NotImplementedError
 
     def embed(self, batch: PatchBatch) -> Tensor:

@@ -115,4 +115,8 @@ def check_rows(stage: Stage, buffers: Buffers, values: Tensor) -> Check:
 
 
 def _check(stage: Stage, tensors: Mapping[str, Tensor]) -> Check:
-    return Check(stage, list(tensors), torch.stack([x.detach().isfinite().all() for x in tensors.values()]))
+    """A tensor's extremes are finite where all of it is, and take one pass to find."""
+    extremes = [
+        torch.stack(x.detach().aminmax()).double() if x.numel() else x.new_zeros(2).double() for x in tensors.values()
+    ]
+    return Check(stage, list(tensors), torch.stack(extremes).isfinite().all(1))

@@ -29,7 +29,7 @@ def test_triton_refuses_wide_heads():
 def test_without_the_cpp_or_triton_auto_says_so_once():
     script = """
 import sys, torch
-for name in "triton", *(f"rffm_kernels.cpu._{build}" for build in ("default", "avx2", "avx512")):
+for name in "triton", *(f"rffm_kernels.cpu._{build}" for build in ("default", "avx2", "avx512", "avx512_bf16")):
     sys.modules[name] = None
 import rffm_kernels as ops
 x = torch.ones(2, 2)

@@ -37,6 +37,12 @@ def test_both_forms_of_a_block(op, case, form, dtype):
     assert disagreements(op, op.arguments(Draw(dtype, device_of("triton")), *case), form, dtype) == {}
 
 
+@each_dtype
+@pytest.mark.parametrize(("op", "case"), [case for case in CASES if "_block" in case.id])
+def test_the_plain_form_of_a_block_on_the_cpu(op, case, dtype):
+    assert disagreements(op, op.arguments(Draw(dtype, "cpu"), *case), "cpu:plain", dtype) == {}
+
+
 @needs_triton
 @pytest.mark.parametrize("index", [1, 2])
 @pytest.mark.parametrize(
@@ -82,7 +88,7 @@ def test_opcheck(op, backend, device):
     class Record(TorchDispatchMode):
         def __torch_dispatch__(self, launch, types, args=(), kwargs=None):
             if launch.namespace == "rffm":
-                differentiable = launch.name().endswith("forward")
+                differentiable = launch.name().endswith("forward") and "block" not in launch.name()
                 kept = tree_map_only(
                     torch.Tensor, lambda x: x.detach().clone().requires_grad_(differentiable and x.requires_grad), args
                 )
@@ -143,18 +149,21 @@ def test_a_planted_bug_fails(op, dtype, fault, place):
     )
 
 
-@pytest.mark.parametrize("capability", ["default", "avx2"])
+@pytest.mark.parametrize("capability", ["default", "avx2", "avx512"])
 def test_lower_instruction_sets(capability):
-    if torch.backends.cpu.get_cpu_capability() not in {"default": ("AVX2", "AVX512"), "avx2": ("AVX512",)}[capability]:
+    from rffm_kernels.cpu import INSTRUCTION_SET
+
+    builds = ["default", "avx2", "avx512", "avx512_bf16"]
+    if builds.index(capability) >= builds.index(INSTRUCTION_SET):
         pytest.skip("this processor's best set is tested above, or it lacks this one")
     script = f"""
-import torch
+import itertools, torch
+torch.cpu.get_capabilities = dict
 from rffm_kernels import cpu, equivalence, table
 assert cpu.INSTRUCTION_SET == {capability!r}
-for op in table.OPS.values():
+for op, dtype in itertools.product(table.OPS.values(), [torch.float32, torch.bfloat16]):
     for name, case in op.cases.items():
-        arguments = op.arguments(table.Draw(torch.float32, "cpu"), *case)
-        found = equivalence.disagreements(op, arguments, "cpu", torch.float32)
+        found = equivalence.disagreements(op, op.arguments(table.Draw(dtype, "cpu"), *case), "cpu", dtype)
         assert not found, (op.name, name, found)
 """
     result = python("-c", script, ATEN_CPU_CAPABILITY=capability)

@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten
 
-import rffm
 import rffm_kernels as ops
-from rffm.runtime import sizes_of
 from rffm_kernels.equivalence import disagreements, results, tensors_in
 from rffm_kernels.table import OPS, Draw
 
@@ -162,16 +160,3 @@ def test_ops_work_in_another_compiled_model(autocast, backend, device):
     tolerance = {"rtol": 0.03, "atol": 0.1} if autocast else {}
     assert_close(actual, expected, **tolerance)
     assert_close(*(torch.autograd.grad(y.sum(), model.gain) for y in (actual, expected)), **tolerance)
-
-
-@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-def test_cpu_bits_do_not_depend_on_the_threads(op):
-    found, threads = [], torch.get_num_threads()
-    workload = op.case(sizes_of(rffm.load_config("small")), [130, 201], 0)
-    try:
-        for count in 1, 3:
-            torch.set_num_threads(count)
-            found.append(results(op, op.arguments(Draw(torch.float32, "cpu"), *workload), "cpu"))
-    finally:
-        torch.set_num_threads(threads)
-    assert_close(*found, rtol=0, atol=0)

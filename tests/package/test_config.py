@@ -65,6 +65,7 @@ def test_files_from_windows(load, encoding):
         ("optimizer:\n  clip_norm:", r"line 2: optimizer\.clip_norm has no value"),
         ("data: {patches: 1}", r"data\.patches: "),
         ("extends: tiny\ndata: {patches: 62}", r"data\.patches \(62\).*model\.max_positions"),
+        ("compile: true\nmodel: {recompute: true}", r"model\.recompute needs"),
         ("precision: fp16", "precision: should be 'auto', 'float32' or 'bf16'"),
         ("device: gpu", "device: should be auto, cpu, cuda"),
         ("compile: maybe", "compile: .*boolean.*auto"),

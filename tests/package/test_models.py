@@ -134,6 +134,16 @@ def test_the_loss_by_hand(backend, device):
     assert float(task.zero_predictor_loss(batch)) == pytest.approx(1, abs=1e-4)
 
 
+def test_tiny_is_pytorchs_encoder():
+    model, batch = rffm.build_task(toy_config(preset="tiny")).model, ragged_batch().split(1)[1]
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 48, 0.0, "gelu", batch_first=True)
+    (stock := torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)).load_state_dict(
+        model.backbone.state_dict()
+    )
+    hidden, _, mask = model(batch)
+    assert_close(hidden[mask], stock(model.embed(batch), torch.ones(12, 12, dtype=torch.bool).triu(1), ~mask)[mask])
+
+
 def test_the_seed_alone_gives_the_weights():
     state = torch.get_rng_state()
     first, again, other = (rffm.build_task(toy_config(seed=seed)).head[0].weight for seed in (1, 1, 2))

@@ -333,18 +333,17 @@ def test_weights_and_state_live_in_flat_buffers_and_save_alone(tmp_path):
     assert parameters[0].untyped_storage().nbytes() == parameters[0].nbytes
 
 
-@each_compile
-def test_recomputation_runs_each_layer_twice_for_the_same_step(compile, monkeypatch):
+def test_recomputation_runs_each_layer_twice_for_the_same_step(monkeypatch):
     from rffm_kernels import cpu
 
-    kept, recomputed = (toy_step(model__layers=2, model__recompute=flag, compile=compile) for flag in (False, True))
+    kept, recomputed = (toy_step(model__layers=2, model__recompute=flag) for flag in (False, True))
     calls, library = [], cpu._library
     monkeypatch.setattr(
         cpu, "_library", type("Spy", (), {"__getattr__": lambda _, x: calls.append(x) or getattr(library, x)})()
     )
     assert kept(ragged_batch()) == recomputed(ragged_batch())
     assert_close(snapshot(kept), snapshot(recomputed), rtol=0, atol=0)
-    assert sum(name.startswith("attention") and name.endswith("forward") for name in calls) == 2 + 4
+    assert sum(name == "attention_block_forward" for name in calls) == 2 + 4
     assert recomputed.micro_batch_tokens != kept.micro_batch_tokens
 
 

@@ -9,8 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rffm_kernels.arena import empty
+
 # torch has already asked the processor, and ATEN_CPU_CAPABILITY lowers its answer.
 INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "default")
+if INSTRUCTION_SET == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+    INSTRUCTION_SET = "avx512_bf16"
 
 
 def _load() -> ctypes.CDLL:
@@ -31,7 +35,13 @@ def describe() -> str:
 
 
 def fuses(dtype: torch.dtype, head_width: int) -> bool:
-    return False
+    """Not in bf16 where the processor has matrix units, which only torch's BLAS drives."""
+    return dtype != torch.bfloat16 or not any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "bf16")))
+
+
+def precision(x: Tensor) -> int:
+    """The Precision of gemm.h for a block whose stream is x."""
+    return int(x.dtype == torch.bfloat16)
 
 
 def obstacle(device: torch.device, head_width: int) -> str | None:
@@ -46,7 +56,7 @@ class Exact:
 
 
 def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
-    """Call a C function. Tensors become pointers, lists become arrays, and numbers become int64 or double.
+    """Call a C function. Tensors become pointers, lists become arrays or structs, and numbers become int64 or double.
 
     Tensors of another floating type pass through float32 copies; those in `writes` are copied back.
     """
@@ -55,7 +65,7 @@ def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
     def address(tensor: Tensor) -> int:
         if tensor.dtype is not torch.float32 and tensor.is_floating_point():
             if id(tensor) not in copies:
-                copies[id(tensor)] = tensor.float()
+                copies[id(tensor)] = empty(tensor, dtype=torch.float32).copy_(tensor)
             tensor = copies[id(tensor)]
         return tensor.data_ptr()
 

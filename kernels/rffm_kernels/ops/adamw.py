@@ -14,7 +14,7 @@ STATE = ("parameters", "means", "squares")
 def squared_norms(x: Tensor, backend: str = "auto") -> Tensor:
     """Each row's sum of squares, with no gradient.
 
-    They are summed in float64, where no float32 overflows: a sum is finite exactly where its whole row is.
+    The sums are float64, where no float32 overflows: a sum is finite exactly where its whole row is.
     """
     expect_rows("x", x, dimensions=2)
     if (variant := variant_for("squared_norms", backend, x, row=x.shape[1])) == "reference":

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import length_class, token_class, variant_for
-from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import attention as reference
 
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -48,14 +49,14 @@ def check_attention(query_heads: int, kv_heads: int, device: torch.device, offse
 
 @kernel()
 def _attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, variant: str) -> tuple[Tensor, Tensor]:
-    return fresh(q), q.new_empty(q.shape[:2], dtype=torch.float32)  # the output, and the log of each softmax's sum
+    return empty(q), q.new_empty(q.shape[:2], dtype=torch.float32)  # the output, and the log of each softmax's sum
 
 
 @kernel()
 def _attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, offsets: Tensor, variant: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return fresh(q), fresh(k), fresh(v)
+    return empty(q), empty(k), empty(v)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:

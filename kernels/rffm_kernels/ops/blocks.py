@@ -46,8 +46,8 @@ def attention_block(
     length = length_class(tokens, offsets.shape[0] - 1, max_length)
     variant, backend = _resolve("attention_block", backend, stream, **sizes, length=length)
     if variant:
-        weights = [norm, query, key, value, query_norm, key_norm, output]
-        return fused.attention_block(stream, weights, rope, offsets, eps, variant)
+        weights, (cos, sin) = (norm, query, key, value, query_norm, key_norm, output), rope
+        return fused.run(fused.AttentionBlock, stream, eps, variant, *weights, cos.detach(), sin.detach(), offsets)
 
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
     q, k, v = (heads.unflatten(1, (-1, head_width)) for heads in project(x, [query, key, value], backend))
@@ -69,7 +69,7 @@ def mlp_block(
 
     variant, backend = _resolve("mlp_block", backend, stream, width=width, feed_forward=feed_forward)
     if variant:
-        return fused.mlp_block(stream, [norm, gate, up, down], eps, variant)
+        return fused.run(fused.MLPBlock, stream, eps, variant, norm, gate, up, down)
 
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
     gates, ups = project(x, [gate, up], backend)

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import norm as reference
 
 
@@ -28,14 +29,14 @@ def add_rms_norm(
 def _add_rms_norm_forward(
     x: Tensor, update: Tensor | None, weight: Tensor, eps: float, variant: str
 ) -> tuple[Tensor, Tensor]:
-    return fresh(x), fresh(x)
+    return empty(x), empty(x)
 
 
 @kernel()
 def _add_rms_norm_backward(
     dnormed: Tensor, dsummed: Tensor, summed: Tensor, weight: Tensor, eps: float, variant: str
 ) -> tuple[Tensor, Tensor]:
-    return fresh(summed), fresh(weight)
+    return empty(summed), empty(weight)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:

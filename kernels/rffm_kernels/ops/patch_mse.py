@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import patch_mse as reference
 
 
@@ -37,7 +38,7 @@ def _patch_errors_forward(prediction: Tensor, target: Tensor, mask: Tensor, eps:
 def _patch_errors_backward(
     derrors: Tensor, prediction: Tensor, target: Tensor, mask: Tensor, eps: float, variant: str
 ) -> Tensor:
-    return fresh(prediction)
+    return empty(prediction)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import project as reference
 
 
@@ -34,14 +35,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
 
 @kernel()
 def _project_forward(x: Tensor, weights: list[Tensor], variant: str) -> list[Tensor]:
-    return [x.new_empty(*x.shape[:-1], weight.shape[0]) for weight in weights]
+    return [empty(x, (*x.shape[:-1], weight.shape[0])) for weight in weights]
 
 
 @kernel()
 def _project_backward(
     douts: list[Tensor], x: Tensor, weights: list[Tensor], variant: str
 ) -> tuple[Tensor, list[Tensor]]:
-    return fresh(x), [fresh(weight) for weight in weights]
+    return empty(x), [empty(weight) for weight in weights]
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -39,8 +40,7 @@ def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..
 
         @functools.cache
         def launcher(variant: str) -> Callable[..., None]:
-            backend, _, pins = variant.partition(":")
-            launch = getattr(importlib.import_module(f"rffm_kernels.{backend}.{module}"), name.lstrip("_"))
+            launch, pins = getattr(file_of(variant, module), name.lstrip("_")), variant.partition(":")[2]
             return functools.partial(launch, pins=pins) if "=" in pins else launch
 
         @functools.wraps(allocate)
@@ -58,15 +58,16 @@ def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..
     return register
 
 
+@functools.cache
+def file_of(variant: str, name: str) -> ModuleType:
+    """One of the files of a variant's back end."""
+    return importlib.import_module(f"rffm_kernels.{variant.partition(':')[0]}.{name}")
+
+
 def _contiguous(value: Any) -> Any:
     if isinstance(value, list):
         return [tensor.contiguous() for tensor in value]
     return value.contiguous() if isinstance(value, Tensor) else value
-
-
-def fresh(like: Tensor) -> Tensor:
-    """An unfilled contiguous tensor of this shape and type."""
-    return like.new_empty(like.shape)
 
 
 def expect(

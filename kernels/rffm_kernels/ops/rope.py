@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops.registration import expect, expect_rows, fresh, kernel, public
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import rope as reference
 
 
@@ -58,7 +59,7 @@ def check_rope(
 def _qk_norm_rope_forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float, variant: str
 ) -> tuple[Tensor, Tensor]:
-    return fresh(q), fresh(k)
+    return empty(q), empty(k)
 
 
 @kernel()
@@ -74,7 +75,7 @@ def _qk_norm_rope_backward(
     eps: float,
     variant: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return fresh(q), fresh(k), fresh(q_weight), fresh(k_weight)
+    return empty(q), empty(k), empty(q_weight), empty(k_weight)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:

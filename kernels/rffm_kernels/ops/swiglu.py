@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops.registration import expect, fresh, kernel, public
+from rffm_kernels.ops.registration import expect, kernel, public
 from rffm_kernels.reference import swiglu as reference
 
 
@@ -22,12 +23,12 @@ def swiglu(gate: Tensor, up: Tensor, backend: str = "auto") -> Tensor:
 
 @kernel()
 def _swiglu_forward(gate: Tensor, up: Tensor, variant: str) -> Tensor:
-    return fresh(gate)
+    return empty(gate)
 
 
 @kernel()
 def _swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor, variant: str) -> tuple[Tensor, Tensor]:
-    return fresh(gate), fresh(up)
+    return empty(gate), empty(up)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -50,9 +50,16 @@ def _project_qkv(
         write_halves((q_ptr if is_query else k_ptr) + at, a, b, live, HALF)
 
 
+def allocate_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    _, query, key, value, query_norm, _, output = weights
+    q, k = ((x.shape[0], weight.shape[0] // query_norm.shape[0], query_norm.shape[0]) for weight in (query, key))
+    heads = [x.new_empty(shape) for shape in (q, k, q, k, k, q)]  # q and k before QK-Norm; q, k, v; attention's output
+    return [*gemm.allocate_common(x, [query, key, value], output), *heads, x.new_empty(q[:2], dtype=torch.float32)]
+
+
 def attention_block_forward(
     x: Tensor,
-    squares: Tensor,
+    squares: Tensor | None,
     weights: list[Tensor],
     cos: Tensor,
     sin: Tensor,
@@ -64,6 +71,7 @@ def attention_block_forward(
     norm, query, key, value, query_norm, key_norm, output = weights
     y, y_squares, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, log_sums = out
     (_, query_heads, head_width), kv_heads = q.shape, k.shape[1]
+    squares = gemm.squares_of(x, squares)
     gemm.fold((query, key, value), norm, output, folded, cast_output)
     tile = tile_for("project_qkv", pins, x.dtype)
     tile = tile._replace(columns=head_width * math.gcd(kv_heads, max(1, tile.columns // head_width)))
@@ -86,7 +94,7 @@ def attention_block_backward(
 ) -> None:
     norm, query, key, value, query_norm, key_norm, _ = weights
     cos, sin, offsets = constants
-    scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, log_sums = kept
+    _, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, log_sums = kept
     dx, dnorm, dstacked, dhead_norms, doutput = out
     heads = [q.shape[1], k.shape[1], k.shape[1]]
     dattended = dy @ cast_output

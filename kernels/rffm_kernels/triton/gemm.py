@@ -143,6 +143,23 @@ def _starts(weights: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(sum(map(len, weights[:i])) for i in range(len(weights) + 1))
 
 
+def allocate_common(x: Tensor, stacked: list[Tensor], last: Tensor) -> list[Tensor]:
+    """The output's squares, the norm's scales, and the weights in x's type: stacked and folded, and the last."""
+    tokens, width = x.shape
+    squares, scales = (
+        x.new_empty(shape, dtype=torch.float32) for shape in [(tokens, -(-width // SQUARES_WIDTH)), (tokens,)]
+    )
+    return [squares, scales, x.new_empty(sum(weight.shape[0] for weight in stacked), width), x.new_empty(last.shape)]
+
+
+def squares_of(x: Tensor, squares: Tensor | None) -> Tensor:
+    """Only a block that does not follow a fused one has any work to do here."""
+    if squares is not None:
+        return squares
+    total = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).square()
+    return torch.nn.functional.pad(total, (0, (x.shape[1] - 1) // SQUARES_WIDTH))
+
+
 def fold(weights: tuple[Tensor, ...], gain: Tensor, last: Tensor, folded: Tensor, cast: Tensor) -> None:
     """Stack the weights that follow the norm, times its gain, in `folded`. Copy the block's last weight to `cast`."""
     grid = (triton.cdiv(max(weight.numel() for weight in (*weights, last)), FOLD_BLOCK),)

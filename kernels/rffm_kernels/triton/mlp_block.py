@@ -57,11 +57,17 @@ def _project_swiglu_backward(
     tl.store(dots_ptr + row * ((F + HALF - 1) // HALF) + across, row_sums(dgate * gate + dup * up), live)
 
 
+def allocate_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    _, gate, up, down = weights
+    return [*gemm.allocate_common(x, [gate, up], down), x.new_empty(x.shape[0], gate.shape[0])]
+
+
 def mlp_block_forward(
-    x: Tensor, squares: Tensor, weights: list[Tensor], eps: float, out: list[Tensor], pins: str = ""
+    x: Tensor, squares: Tensor | None, weights: list[Tensor], eps: float, out: list[Tensor], pins: str = ""
 ) -> None:
     norm, gate, up, down = weights
     y, y_squares, scales, folded, cast_down, hidden = out
+    squares = gemm.squares_of(x, squares)
     gemm.fold((gate, up), norm, down, folded, cast_down)
     tile = tile_for("project_swiglu", pins, x.dtype)
     grid = (gemm.tiles_of(tile, len(x), len(folded)),)
@@ -74,14 +80,13 @@ def mlp_block_backward(
     dy: Tensor,
     x: Tensor,
     weights: list[Tensor],
-    constants: list[Tensor],
     kept: list[Tensor],
     eps: float,
     out: list[Tensor],
     pins: str = "",
 ) -> None:
     norm, gate, up, _ = weights
-    scales, folded, cast_down, hidden = kept
+    _, scales, folded, cast_down, hidden = kept
     dx, dnorm, dstacked, ddown = out
     tile = tile_for("project_swiglu_backward", pins, x.dtype)
     dproduct = x.new_empty(len(x), len(folded))
