@@ -16,15 +16,15 @@ CPU = torch.device("cpu")
 
 
 def in_turn(
-    calls: dict[str, Callable[[], object]], seconds: float, clock: torch.device = CPU
+    calls: dict[str, Callable[[], object]], seconds: float, clock: torch.device = CPU, rounds: int = 5
 ) -> dict[str, list[float]]:
     """Time warm calls round by round, so that a change in the machine's speed meets all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while calls and (time.perf_counter() < deadline or rounds < 5):
+    deadline = time.perf_counter() + seconds
+    while calls and (time.perf_counter() < deadline or rounds > 0):
         for name, call in calls.items():
             times[name].append(device_seconds(call, clock))
-        rounds += 1
+        rounds -= 1
     return times
 
 

@@ -1,3 +1,5 @@
+from . import data as data
+from . import signals as signals
 from . import pretrain as pretrain
 from .batch import PatchBatch as PatchBatch
 from .checkpoint import load_pretrained as load_pretrained

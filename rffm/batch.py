@@ -4,7 +4,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 import torch
 from torch import Tensor
@@ -29,10 +29,11 @@ class PatchBatch:
     metadata_mask: Tensor  # (B, 3) bool, True where known
     patches: Tensor  # (B, N, 2P) float: I0, Q0, I1, Q1, ...
     element_mask: Tensor  # (B, N, 2P) bool, True where valid
+    tokens: InitVar[list[int] | None] = None  # each example's valid tokens, from a builder that already knows them
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, tokens: list[int] | None) -> None:
         self._check()
-        self._record(self.token_mask.sum(1).tolist())
+        self._record(tokens or self.token_mask.sum(1).tolist())
 
     def __len__(self) -> int:
         return self.patches.shape[0]

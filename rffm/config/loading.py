@@ -2,14 +2,14 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from rffm.config.parsing import MAX_BYTES, MAX_DEPTH, parse
-from rffm.config.schema import Config, Section
+from rffm.config.schema import Config, Section, SourceConfig
 from rffm.errors import ConfigError
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))}
@@ -68,6 +68,8 @@ def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[
         raise ConfigError(f"{path}: expected lines of the form `key: value`, such as `extends: mini`")
     # A section whose keys are all commented out is empty, not null.
     settings = {key: {} if value is None and _section(Config, key) else value for key, value in settings.items()}
+    if isinstance(data := settings.get("data"), dict) and isinstance(data.get("sources"), list):
+        data["sources"] = [_anchored(entry, path.absolute().parent) for entry in data["sources"]]
     if "extends" not in settings:
         return settings
     parent = settings.pop("extends")
@@ -76,6 +78,13 @@ def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[
     if path.resolve() in children or len(children) >= MAX_DEPTH:
         raise ConfigError(f"{path}: extends: the files form a circle, or a chain of more than {MAX_DEPTH}")
     return _merge(_read(parent, path.parent, (*children, path.resolve())), settings)
+
+
+def _anchored(source: Any, folder: Path) -> Any:
+    """A source's path is relative to the file that names it."""
+    if isinstance(source, dict) and "path" in source:
+        return source | {"path": _anchored(source["path"], folder)}
+    return str(folder / os.path.expanduser(source)) if source and isinstance(source, str) else source  # noqa: PTH111
 
 
 def _merge(base: Any, change: Any) -> Any:
@@ -89,25 +98,33 @@ def _section(parent: type[Section], key: Any) -> type[Section] | None:
     return type(field.default) if field and isinstance(field.default, Section) else None
 
 
+def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Every dotted key. Those of a source stand under `data.sources`."""
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        inner = SourceConfig if name == "sources" else type(field.default)
+        yield from _keys(inner, f"{prefix}{name}.") if issubclass(inner, BaseModel) else ()
+
+
 def _explain(detail: Any) -> tuple[str, str]:
     """One of pydantic's errors as a dotted key and a problem."""
-    location, problem = detail["loc"], detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    section = _section(Config, location[0]) if location else None
-    key = ".".join(map(str, location[: 2 if section else 1]))
+    problem, known = detail["msg"].removeprefix("Value error, ").removeprefix("Input "), list(_keys(Config))
+    parts = list(detail["loc"])
+
+    def dotted() -> str:
+        return ".".join(part for part in parts if isinstance(part, str))
+
+    while detail["type"] != "extra_forbidden" and parts and dotted() not in known:  # pydantic adds the type it tried
+        parts.pop()
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")
     if detail["type"] == "value_error":
-        return ("" if section and len(location) == 1 else key), problem
+        return ("" if len(parts) == 1 and _section(Config, key) else key), problem
     if detail["type"] == "extra_forbidden":
-        known = [
-            f"{name}.{inner}" if inner else name
-            for name in Config.model_fields
-            for inner in ["", *(_section(Config, name) or Section).model_fields]
-        ]
-        guesses = [name for name in known if name.endswith(f".{location[-1]}")] or difflib.get_close_matches(key, known)
-        if key in known:
+        if "." in parts[-1] and dotted() in known:
             return key, "in a file, write each part of a dotted key on its own indented line"
+        guesses = [name for name in known if name.endswith(f".{parts[-1]}")] or difflib.get_close_matches(dotted(), known)
         return key, f"unknown key; did you mean {guesses[0]}?" if guesses else "unknown key"
-    problem = {
-        "model_type": "is a section, and should hold keys",
-        "string_pattern_mismatch": "should be auto, cpu, cuda or cuda:N",
-    }.get(detail["type"], problem)
-    return key, f"{problem} (got {detail['input']!r:.60})"
+    if detail["type"] == "string_pattern_mismatch":
+        problem = f"should be {'auto, cpu, cuda or cuda:N' if key == 'device' else 'a complex SigMF datatype, such as ci16_le'}"
+    problem = {"model_type": "is a section, and should hold keys", "tuple_type": "should be a list"}.get(detail["type"], problem)
+    return key, problem if detail["type"] == "missing" else f"{problem} (got {detail['input']!r:.60})"

@@ -44,6 +44,9 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value)
 
 
 def _check_keys(node: yaml.Node | None, prefix: str = "") -> None:
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            _check_keys(item, f"{prefix.removesuffix('.')}[{index}].")
     if isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:

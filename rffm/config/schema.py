@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from rffm.config.impairments import CHANNEL, Impairments
 from rffm.errors import ConfigError
 
 METADATA_FIELDS = ("sample_rate", "center_frequency", "bandwidth")
@@ -75,15 +76,39 @@ class OptimizerConfig(Component):
     clip_norm: Positive | None = 1.0
 
 
-class DataConfig(Section):
+class Description(Section):
+    """What a user can say of recordings."""
+
+    datatype: Annotated[str, Field(pattern=r"^c([iu]8(_[lb]e)?|(f32|f64|[iu]16|[iu]32)_[lb]e)$")] | None = None
+    sample_rate: Positive | None = None
+    center_frequency: Number | None = None
+    bandwidth: Positive | None = None
+
+
+class SourceConfig(Description):
+    path: Annotated[str, Field(min_length=1)]
+    weight: Annotated[Number, Field(ge=1e-9, le=1e9)] = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_path_will_do(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class DataConfig(Description):
+    sources: tuple[SourceConfig, ...] = ()
     batch_size: Count = 32
     patches: Annotated[Count, Field(ge=2)] = 64
     validation_share: UnderOne = 0.1
     metadata_dropout: Share = 0.2
-    datatype: str | None = None
-    sample_rate: Positive | None = None
-    center_frequency: Number | None = None
-    bandwidth: Positive | None = None
+    augment: Impairments = Impairments()
+    modulations: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    channel: Impairments = CHANNEL
+
+    @field_validator("channel", mode="before")
+    @classmethod
+    def _change_only_what_is_named(cls, value: Any) -> Any:
+        return CHANNEL.model_dump() | value if isinstance(value, dict) else value
 
 
 class TrainConfig(Section):

@@ -26,20 +26,41 @@ def prepare_batch(
         raise RffmError(f"patch_size must be at least 1, not {patch_size}")
     if samples.dim() != 2 or not samples.is_complex():
         raise RffmError(f"samples must be complex, of shape (B, S), not {samples.dtype} of {tuple(samples.shape)}")
-    (windows, size), device = samples.shape, samples.device
-    lengths = torch.as_tensor([size] * windows if lengths is None else lengths, device=device)
-    if lengths.shape != (windows,) or ((lengths < 0) | (lengths > size)).any():
-        raise RffmError(f"lengths must give each of the {windows} windows a length from 0 to {size}")
-    if not isinstance(metadata, Tensor):  # NumPy reads None as NaN
-        metadata = np.array([[None] * PREFIX_LENGTH] * windows if metadata is None else metadata, np.float64)
-    hertz = torch.as_tensor(metadata, dtype=torch.float64, device=device)
-
+    windows, size = samples.shape
+    counts = np.full(windows, size) if lengths is None else _on_host(lengths)
+    if counts.shape != (windows,) or counts.dtype.kind not in "iu" or ((counts < 0) | (counts > size)).any():
+        raise RffmError(f"lengths must give each of the {windows} windows a whole number from 0 to {size}")
+    hertz = np.full((windows, PREFIX_LENGTH), np.nan) if metadata is None else _on_host(metadata).astype(np.float64)
+    if hertz.shape != (windows, PREFIX_LENGTH):
+        raise RffmError(f"metadata must have shape {(windows, PREFIX_LENGTH)}, not {hertz.shape}")
     elements = F.pad(torch.view_as_real(samples.resolve_conj()).flatten(1), (0, 2 * (-size % patch_size)))
-    mask = torch.arange(elements.shape[1], device=device) < 2 * lengths[:, None]
-    patches, mask = (x.unflatten(1, (-1, 2 * patch_size)) for x in (torch.where(mask, elements, 0), mask))
-    # In float64, where the square of any float32 neither overflows nor vanishes.
-    patches = patches.double()
-    energy = torch.linalg.vecdot(patches, patches).cumsum(1)
-    seen = torch.minimum(patch_size * torch.arange(1, patches.shape[1] + 1, device=device), lengths[:, None])
-    gain = torch.where(energy == 0, 0, (seen / energy).sqrt())
-    return PatchBatch(hertz, ~hertz.isnan(), (patches * gain[..., None]).float(), mask)
+    return scaled_batch(elements, patch_size, counts, hertz)
+
+
+def scaled_batch(
+    elements: Tensor, patch_size: int, lengths: np.ndarray, hertz: np.ndarray, from_integers: bool = False
+) -> PatchBatch:
+    """The same for whole patches of interleaved I and Q, (B, 2S), which it overwrites. It never waits for a GPU."""
+    device, patches = elements.device, elements.unflatten(1, (-1, 2 * patch_size))
+    ends = patch_size * np.arange(1, patches.shape[1] + 1)
+    seen = _to(np.minimum(ends, lengths[:, None]), device)
+    mask = torch.ones_like(patches, dtype=torch.bool)
+    if (lengths < elements.shape[1] // 2).any():
+        torch.lt(torch.arange(elements.shape[1], device=device), 2 * seen[:, -1:], out=mask.flatten(1))
+        patches.masked_fill_(~mask, 0)
+    # Squares of floats may overflow or vanish in float32, and those of integers cannot.
+    norms = torch.linalg.vector_norm(patches, dim=-1, dtype=None if from_integers else torch.float64)
+    energy = norms.double().square().cumsum(1)
+    gain = torch.where(energy == 0, 0, (seen / energy).sqrt()).clamp_max(torch.finfo(patches.dtype).max)
+    known = ~np.isnan(hertz)
+    tokens = (known.sum(1) + -(-lengths.astype(np.int64) // patch_size)).tolist()
+    scaled = patches.mul_(gain.to(patches.dtype)[..., None]).float()
+    return PatchBatch(_to(hertz, device), _to(known, device), scaled, mask, tokens)
+
+
+def _on_host(values: Tensor | ArrayLike) -> np.ndarray:
+    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+
+
+def _to(values: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=True)

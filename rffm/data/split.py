@@ -1,50 +1,43 @@
 """Training and validation spans that share no sample."""
 
+import itertools
+
 import numpy as np
 
-from rffm.config import DataConfig
-from rffm.data.windows import Span
-from rffm.recordings import Recording
+from rffm.data.spans import Span
 
 FEWEST_TO_SPLIT_BY_RECORDING = 5
 
 
-def spans_of(recording: Recording, config: DataConfig, patch_size: int) -> list[Span]:
-    """The captures that are long enough to hold a target. The settings fill in metadata that the file lacks."""
-    sample_rate, bandwidth = recording.sample_rate or config.sample_rate, recording.bandwidth or config.bandwidth
-    return [
-        Span(
-            recording,
-            start,
-            length,
-            (sample_rate, config.center_frequency if frequency is None else frequency, bandwidth),
-        )
-        for start, length, _, frequency in recording.captures
-        if length > patch_size
-    ]
-
-
-def split(recordings: list[list[Span]], share: float, window: int, seed: int) -> tuple[list[Span], list[Span]]:
-    """Hold out `share` of the recordings. With only a few, hold out the end of each, behind a gap of one window."""
+def split(groups: list[list[Span]], share: float, window: int, seed: int) -> tuple[list[Span], list[Span]]:
+    """Hold out `share` of the recordings, and of each data set's examples."""
     if not share:
-        return [span for spans in recordings for span in spans], []
+        return list(itertools.chain(*groups)), []
+    recordings = [spans for spans in groups if spans[0].examples is None]
     if len(recordings) >= FEWEST_TO_SPLIT_BY_RECORDING:
-        count = min(max(1, round(share * len(recordings))), len(recordings) - 1)
-        held = set(np.random.default_rng(seed).permutation(len(recordings))[:count].tolist())
-        return (
-            [span for i, spans in enumerate(recordings) if i not in held for span in spans],
-            [span for i, spans in enumerate(recordings) if i in held for span in spans],
-        )
-    training, validation = [], []
-    for spans in recordings:
-        first, end = spans[0].start, spans[-1].start + spans[-1].length
-        cut = end - max(window, round(share * (end - first)))
-        if cut - window - first < window:  # too short for a window on each side of the gap
-            training += spans
-        else:
-            training += _within(spans, first, cut - window)
-            validation += _within(spans, cut, end)
+        training, validation = ([span for i in side for span in recordings[i]] for side in _deal(len(recordings), share, seed))
+    else:
+        sides = [_by_time(spans, share, window) for spans in recordings]
+        training, validation = ([span for side in sides for span in side[i]] for i in range(2))
+    for span in itertools.chain(*groups):
+        if span.examples is not None:
+            for spans, side in zip((training, validation), _deal(len(span.examples), share, seed), strict=True):
+                spans += [span._replace(examples=span.examples[side])] if len(side) else []
     return training, validation
+
+
+def _deal(count: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    held, order = min(max(1, round(share * count)), count - 1), np.random.default_rng(seed).permutation(count)
+    return np.sort(order[held:]), np.sort(order[:held])
+
+
+def _by_time(spans: list[Span], share: float, window: int) -> tuple[list[Span], list[Span]]:
+    """Hold out a recording's end, behind a gap of one window."""
+    first, end = min(span.start for span in spans), max(span.start + span.length for span in spans)
+    cut = end - max(window, round(share * (end - first)))
+    if cut - window - first < window:  # too short for a window on each side of the gap
+        return spans, []
+    return _within(spans, first, cut - window), _within(spans, cut, end)
 
 
 def _within(spans: list[Span], start: int, end: int) -> list[Span]:

@@ -1,75 +1,109 @@
-"""Where windows come from. A source turns each row of uniform draws into one window."""
+"""Where windows come from. A source turns each row of uniform draws into one window.
 
-import math
-from typing import NamedTuple, Protocol
+That takes two calls. `fetch` waits for the disk, touches no GPU, and may run ahead on another thread. `elements` then
+gives float32 I and Q, (B, 2S), on the device.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH
-from rffm.recordings import Recording
+from rffm.config import DataConfig
+from rffm.data.spans import Span
+from rffm.errors import ConfigError
+
+DRAWS = 3
 
 
 class Windows(NamedTuple):
-    samples: np.ndarray  # (B, S) complex64
+    payload: Tensor  # samples as they are stored, or the seeds of generated ones
     lengths: np.ndarray  # (B,)
     metadata: np.ndarray  # (B, 3) in Hz, NaN where unknown
 
 
-class Source(Protocol):
-    @property
-    def draws(self) -> int:
-        """How many numbers a window takes."""
-
-    def windows(self, draws: np.ndarray) -> Windows: ...
-
-
-class Span(NamedTuple):
-    """Samples of one recording that a window may lie in. They never include a retune."""
-
-    recording: Recording
-    start: int
-    length: int
-    metadata: tuple[float | None, ...]
+def seeds_of(draws: np.ndarray) -> Tensor:
+    return torch.from_numpy((draws * 2**53).astype(np.int64))
 
 
 class Recorded:
-    """Picks a span in proportion to its length, and a start uniformly. A span shorter than a window is taken whole."""
+    """Picks a span, and then a start in it, so that all samples of one weight are about equally likely.
 
-    draws = 2
+    A span that is shorter than a window is taken whole. Where all are, the windows are only as long as they need be.
+    """
 
-    def __init__(self, spans: list[Span], size: int) -> None:
-        self.spans, self.size = spans, size
-        self._ends = np.cumsum([span.length for span in spans])
+    def __init__(self, spans: list[Span], window: int, patch_size: int) -> None:
+        self.spans = spans
+        self.size = min(window, -(-max(span.length for span in spans) // patch_size) * patch_size)
+        self._copies = [1 if span.examples is None else len(span.examples) for span in spans]
+        chances = [span.weight * copies * max(span.length, self.size) for span, copies in zip(spans, self._copies, strict=True)]
+        self._ends = np.cumsum(chances) / sum(chances)
         self._metadata = np.array([span.metadata for span in spans], np.float64)  # None becomes NaN
+        # Integers travel as they are where all files share their type: a half or a quarter of the bytes.
+        components = {span.recording.datatype.component.newbyteorder("=") for span in spans}
+        self.integers = all(component.kind != "f" for component in components)
+        self._carrier = components.pop() if self.integers and len(components) == 1 else np.dtype(np.float32)
 
     def __str__(self) -> str:
-        recordings = len({span.recording for span in self.spans})
-        datatypes = ", ".join(sorted({span.recording.datatype.name for span in self.spans}))
-        return f"{self._ends[-1]:,} samples of {recordings:,} recording{'s' * (recordings != 1)} ({datatypes})"
+        recordings = {span.recording for span in self.spans}
+        samples = sum(span.length * copies for span, copies in zip(self.spans, self._copies, strict=True))
+        datatypes = ", ".join(sorted({recording.datatype.name for recording in recordings}))
+        return f"{samples:,} samples of {len(recordings):,} recording{'s' * (len(recordings) != 1)} ({datatypes})"
 
-    def windows(self, draws: np.ndarray) -> Windows:
-        picks = np.searchsorted(self._ends, (draws[:, 0] * self._ends[-1]).astype(np.int64), side="right")
-        samples, lengths = np.zeros((len(draws), self.size), np.complex64), np.empty(len(draws), np.int64)
-        for row, (pick, position) in enumerate(zip(picks.tolist(), draws[:, 1].tolist(), strict=True)):
-            span = self.spans[pick]
-            lengths[row] = length = min(self.size, span.length)
-            start = span.start + math.floor(position * (span.length - length + 1))
-            samples[row, :length] = span.recording.read(start, length)
-        return Windows(samples, lengths, self._metadata[picks])
+    def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
+        picks = np.searchsorted(self._ends[:-1], draws[:, 0], side="right")
+        payload = torch.empty(len(draws), self.size, 2, dtype=getattr(torch, self._carrier.name), pin_memory=pinned)
+        rows, metadata, places, floats = payload.numpy(), self._metadata[picks], [], self._carrier.kind == "f"
+        with np.errstate(over="ignore", invalid="ignore"):
+            for i, (pick, (_, position, example)) in enumerate(zip(picks.tolist(), draws.tolist(), strict=True)):
+                recording, start, length, _, _, bandwidths, examples = self.spans[pick]
+                if examples is not None:
+                    start += length * int(examples[int(example * len(examples))])
+                count = min(self.size, length)
+                start += int(position * (length - count + 1))
+                rows[i, :count] = stored = recording.stored(start, count)
+                if floats and stored.dtype.kind == "u":
+                    rows[i, :count] -= _midpoint(stored.dtype)
+                if count < self.size:
+                    rows[i, count:] = 0
+                if bandwidths and (bandwidth := bandwidths.of(start, start + count)):
+                    metadata[i, 2] = bandwidth
+                places.append((recording, start, count))
+        if not self.integers and not np.isfinite(rows).all():
+            for recording, start, count in places:
+                recording.read(start, count)  # it raises, with the file and the sample
+        return Windows(payload, np.array([count for _, _, count in places]), metadata)
+
+    def elements(self, windows: Windows, device: torch.device) -> Tensor:
+        """Their scale is left as stored: preparation removes any gain."""
+        elements = windows.payload.to(device, non_blocking=True).flatten(1).float()
+        return elements.sub_(_midpoint(self._carrier)) if self._carrier.kind == "u" else elements
+
+
+def _midpoint(unsigned: np.dtype) -> float:
+    return 2.0 ** (8 * unsigned.itemsize - 1)
 
 
 class Generated:
     """Modulated signals without end. They have no sample rate or frequency."""
 
-    def __init__(self, size: int) -> None:
-        self.size, self.draws = size, signals.draws_needed(size)
+    integers = False
+
+    def __init__(self, size: int, config: DataConfig) -> None:
+        self.size, self.channel = size, config.channel
+        self.modulations = config.modulations or tuple(signals.MODULATIONS)
+        if unknown := [name for name in self.modulations if name not in signals.MODULATIONS]:
+            raise ConfigError(f"data.modulations: {unknown[0]!r} is none of {', '.join(signals.MODULATIONS)}")
 
     def __str__(self) -> str:
-        return f"generated {', '.join(signals.MODULATIONS)}"
+        return f"generated signals of {len(self.modulations)} modulation{'s' * (len(self.modulations) != 1)}"
 
-    def windows(self, draws: np.ndarray) -> Windows:
-        uniform = torch.from_numpy(draws).float().clamp_max(1 - 2**-24)  # rounding must not reach 1
-        samples = signals.generate(uniform, self.size).numpy()
-        return Windows(samples, np.full(len(draws), self.size), np.full((len(draws), PREFIX_LENGTH), np.nan))
+    def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
+        return Windows(seeds_of(draws[:, 0]), np.full(len(draws), self.size), np.full((len(draws), PREFIX_LENGTH), np.nan))
+
+    def elements(self, windows: Windows, device: torch.device) -> Tensor:
+        generated = signals.generate(windows.payload.to(device), self.size, self.modulations, self.channel)
+        return torch.view_as_real(generated.samples).flatten(1)

@@ -52,12 +52,14 @@ def pretrain(
     with Display(train.steps, quiet) as display, contextlib.ExitStack() as cleanup:
         cleanup.callback(folder.release_if_unused)
         display.say(_describe(config, task, step.runtime, training, held_out))
+        batches = training.over(range(1, train.steps + 1), step.runtime.device)
+        cleanup.callback(batches.close)
         tokens, seconds = 0, 0.0  # since the last row of metrics
         for number in range(1, train.steps + 1):
             started, last = time.perf_counter(), number == train.steps
             for group, peak in zip(step.optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * learning_rate_factor(number, train)
-            batch = training.at(number)
+            batch = next(batches)
             result = step(batch)
             tokens, seconds = tokens + batch.valid_tokens, seconds + time.perf_counter() - started
             display.trained(number, result.loss, tokens / seconds)

@@ -25,9 +25,8 @@ def validate(task: Task, step: Step, batches: Batches, count: int) -> Validation
     """The mean over all terms of the first `count` batches, which are the same ones every time."""
     losses, floors, terms = [], [], []
     task.eval()
-    for number in range(count):
-        for part in batches.at(number).split(step.micro_batch_tokens):
-            batch = part.to(step.runtime.device)
+    for whole in batches.over(range(count), step.runtime.device):
+        for batch in whole.split(step.micro_batch_tokens):
             with step.runtime.autocast():
                 output = task(batch)
             losses.append(output.loss)

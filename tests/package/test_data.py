@@ -1,3 +1,6 @@
+import json
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -6,9 +9,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import rffm
-from rffm import signals
+from rffm.config.impairments import CHANNEL
 from rffm.data import open_data
-from tests.support import toy_config
+from tests.support import toy_config, toy_overrides
 
 WINDOW = 36
 
@@ -67,7 +70,7 @@ def test_a_lone_recording_is_split_by_time_with_a_gap(tmp_path):
     training, validation = open_data(write_noise(tmp_path, [1000]), toy_config())
     assert [(span.start, span.length) for span in training.source.spans] == [(0, 900 - WINDOW)]
     assert [(span.start, span.length) for span in validation.source.spans] == [(900, 100)]
-    last = training.source.windows(np.array([[1 - 1e-12, 1 - 1e-12]])).samples[0]
+    last = torch.view_as_complex(training.source.fetch(np.full((1, 3), 1 - 1e-12)).payload)[0]
     np.testing.assert_array_equal(last, noise(1000)[900 - 2 * WINDOW : 900 - WINDOW])
 
 
@@ -95,21 +98,109 @@ def test_a_window_has_one_frequency_and_training_drops_fields(tmp_path):
     assert (validation.metadata[:, 0] == 5).all()
 
 
-@pytest.mark.parametrize("name", signals.MODULATIONS)
-def test_generated_signals_carry_their_symbols(name):
-    """At 8 samples a symbol and 30 dB, with no offset in time or carrier."""
-    draws = torch.rand(1, signals.draws_needed(2048), generator=torch.Generator().manual_seed(0))
-    draws[0, :6] = torch.tensor(
-        [(list(signals.MODULATIONS).index(name) + 0.5) / len(signals.MODULATIONS), 0, 0, 0.5, 0, 1]
-    )
-    x, symbols = signals.generate(draws, 2048)[0], signals.MODULATIONS[name]
-    sent = symbols[(draws[0, 6 + 32 : 6 + 32 + 256] * 16).long() % len(symbols)]
-    if "FSK" in name:
-        received = (x[2::8] * x[1::8].conj()).angle() * 8 / torch.pi + 0j
-    else:
-        response = signals.modulations._root_raised_cosine(torch.fft.fftfreq(2048) * 8)
-        received = torch.fft.ifft(torch.fft.fft(x) * response)[::8]
-        received *= sent.norm() / received.norm()
-    decided = symbols[(received[:, None] - symbols).abs().argmin(1)]
-    assert torch.equal(decided[4:-4], sent[4:-4])
-    assert float(x.abs().square().mean()) == pytest.approx(1, abs=0.01)
+def configured(tmp_path, text, **changes):
+    (tmp_path / "run.yaml").write_text(f"extends: mini\ndata:\n  validation_share: 0\n  metadata_dropout: 0\n{text}")
+    return rffm.load_config(tmp_path / "run.yaml", toy_overrides(**changes))
+
+
+def write_sigmf(stem, data, annotations=(), **fields):
+    metadata = {"global": {f"core:{key}": value for key, value in fields.items()}, "captures": []}
+    rows = [{f"core:{key}": value for key, value in row.items()} for row in annotations]
+    stem.with_suffix(".sigmf-meta").write_text(json.dumps(metadata | {"annotations": rows}))
+    data.tofile(stem.with_suffix(".sigmf-data"))
+
+
+@pytest.mark.parametrize(
+    "types", [["u1"], ["i1"], [">i2"], ["<u2"], ["<u4"], ["<i4"], ["<f8"], ["u1", "<i2"], ["<u2", ">f4"]], ids=" ".join
+)
+def test_stored_samples_give_the_batch_of_their_values(types, tmp_path):
+    for number, name in enumerate(types):
+        dtype, generator = np.dtype(name), np.random.default_rng(number)
+        order = {"<": "_le", ">": "_be"}.get(name[0], "")
+        values = generator.normal(size=60).astype(dtype) if dtype.kind == "f" else np.frombuffer(generator.bytes(60 * dtype.itemsize), dtype)
+        write_sigmf(tmp_path / str(number), values, datatype=f"c{dtype.kind}{8 * dtype.itemsize}{order}")
+    batch = open_data([tmp_path], toy_config(data__batch_size=20))[0].at(1)
+    expected = [rffm.prepare_batch(rffm.open_recording(path).read()[None], 4) for path in tmp_path.glob("*-meta")]
+    matches = torch.stack([(batch.patches - other.patches).abs().amax((1, 2)) < 1e-5 for other in expected])
+    assert matches.any(0).all()
+    assert matches.any(1).all()
+    assert batch.valid_tokens == batch.token_mask.sum() == 20 * 8  # 30 samples, and no more patches than they need
+    assert batch.patches.shape[1] == 8
+
+
+def test_sources_have_their_own_settings_and_weights(tmp_path, monkeypatch):
+    (tmp_path / "captures").mkdir()
+    for name in "a.raw", "b.cu8", "c.cu8":
+        (tmp_path / "captures" / name).write_bytes(bytes(range(200)))
+    sources = """
+  sample_rate: 3
+  sources:
+    - {path: captures/*.raw, datatype: ci8, sample_rate: 1, center_frequency: 0, weight: 6}
+    - {path: captures/b.cu8, sample_rate: 2}
+"""
+    config = configured(tmp_path, sources, data__batch_size=2000)
+    monkeypatch.chdir(tmp_path / "captures")
+    batch = open_data(["b.cu8", "c.cu8"], config)[0].at(1)
+    assert (batch.metadata[:, 0].long().bincount() / 2000).tolist() == pytest.approx([0, 0.75, 0.125, 0.125], abs=0.03)
+    assert torch.equal(batch.metadata_mask[:, 1], batch.metadata[:, 0] == 1)
+
+
+def test_a_file_in_two_sources_is_refused(tmp_path):
+    write_noise(tmp_path, [100])
+    with pytest.raises(rffm.ConfigError, match=r"0\.cf32 is in both"):
+        open_data([], configured(tmp_path, "  sources: [0.cf32, '*.cf32']"))
+
+
+def test_the_problems_of_all_sources_are_listed(tmp_path):
+    with pytest.raises(rffm.RecordingError, match=r"(?s)a\.cu8.*b\.cu8.*c\.cu8"):
+        open_data([tmp_path / "c.cu8"], configured(tmp_path, "  sources: [a.cu8, b.cu8]"))
+
+
+def test_an_annotation_that_holds_the_window_gives_its_bandwidth(tmp_path):
+    bands = [(0, 300, 10), (200, 200, 20)]
+    annotations = [{"sample_start": a, "sample_count": n, "freq_lower_edge": 0, "freq_upper_edge": hz} for a, n, hz in bands]
+    write_sigmf(tmp_path / "a", np.ones(2 * (1000 + WINDOW - 1), "i1"), annotations, datatype="ci8")
+    source = open_data([tmp_path / "a.sigmf-meta"], configured(tmp_path, ""))[0].source
+    starts = [0, 199, 200, 300 - WINDOW, 301 - WINDOW, 400 - WINDOW, 401 - WINDOW]
+    found = source.fetch(np.array([[0, (start + 0.5) / 1000, 0] for start in starts])).metadata[:, 2]
+    np.testing.assert_array_equal(found, [10, 10, np.nan, np.nan, 20, 20, np.nan])
+
+
+def test_a_data_sets_examples_are_windows_and_are_split_whole(tmp_path):
+    examples = np.arange(1, 41, dtype=np.float32).reshape(2, 20, 1, 1) * np.ones((2, 16), np.float32)
+    (tmp_path / "RML2016.10a.pkl").write_bytes(pickle.dumps({("BPSK", 0): examples[0], ("QPSK", 0): examples[1]}, 2))
+    sides = []
+    for batches in open_data([tmp_path], toy_config()):
+        payload = batches.source.fetch(np.random.default_rng(0).random((999, 3))).payload
+        assert payload.shape == (999, 16, 2)
+        assert (payload == payload[:, :1, :1]).all()
+        sides.append(set(payload.unique().tolist()))
+    assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (36, 4, set())
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_ranks_and_reading_ahead_give_the_same_examples(recorded, tmp_path):
+    paths = write_noise(tmp_path, [500, 21]) if recorded else []
+    batches = open_data(paths, toy_config(data__batch_size=6, data__augment__snr_db="[0, 10]"))[0]
+    for step, half in zip(range(4, 9), batches.over(range(4, 9), examples=slice(3, 6)), strict=True):
+        assert_close(half.patches, batches.at(step).patches[3:])
+
+
+def test_only_training_is_augmented(tmp_path):
+    paths = write_noise(tmp_path, [500] * 6)
+    plain, noisy = (open_data(paths, toy_config(**changes)) for changes in ({}, {"data__augment__snr_db": "[20, 20]"}))
+    assert torch.equal(plain[1].at(1).patches, noisy[1].at(1).patches)
+    assert 0.001 < (plain[0].at(1).patches - noisy[0].at(1).patches).square().mean() < 0.05
+
+
+def test_generated_signals_follow_their_settings():
+    config = toy_config(data__modulations="[BPSK]", data__channel__snr_db="[60, 60]")
+    assert config.data.channel == CHANNEL.model_copy(update={"snr_db": (60, 60)})
+    assert not torch.equal(*(open_data([], x)[0].at(1).patches for x in (config, toy_config(data__modulations="[BPSK]"))))
+    with pytest.raises(rffm.ConfigError, match=r"data\.modulations: 'BSPK'"):
+        open_data([], toy_config(data__modulations="[BSPK]"))
+
+
+def test_preparation_leaves_the_samples_alone():
+    rffm.prepare_batch(samples := noise(2, 8), 4, lengths=[8, 3])
+    assert torch.equal(samples, noise(2, 8))
