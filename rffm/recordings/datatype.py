@@ -7,6 +7,8 @@ import numpy as np
 
 from rffm.errors import RecordingError
 
+REAL = "rffm needs complex I/Q samples. Record I/Q, or leave the file out"
+
 
 class Datatype(NamedTuple):
     name: str
@@ -19,20 +21,37 @@ class Datatype(NamedTuple):
             raise RecordingError(f"{name!r:.40} is no SigMF datatype; those are such as cu8, ci8, ci16_le and cf32_le")
         kind, narrow, wide, order = match.groups()
         if kind == "r":
-            raise RecordingError(f"the datatype {name} is real-valued, and rffm needs complex I/Q samples")
+            raise RecordingError(f"the datatype {name} is real-valued, and {REAL}")
         number = narrow or wide
-        return cls(name, np.dtype(f"{'>' if order == 'b' else '<'}{number[0]}{int(number[1:]) // 8}"))
+        return cls.of(np.dtype(f"{'>' if order == 'b' else '<'}{number[0]}{int(number[1:]) // 8}"))
+
+    @classmethod
+    def of(cls, component: np.dtype) -> "Datatype":
+        order = {"<": "_le", ">": "_be", "|": ""}[component.str[0]]
+        return cls(f"c{component.kind}{8 * component.itemsize}{order}", np.dtype(component.str))
 
     @property
     def sample_bytes(self) -> int:
         return 2 * self.component.itemsize
 
+    def count(self, size: int, channels: int = 1) -> int:
+        """How many samples of each channel `size` bytes hold."""
+        if size <= 0:
+            raise RecordingError("it holds no samples. Copy it again, or leave it out")
+        if size % (channels * self.sample_bytes):
+            each = f" in each of {channels} channels" * (channels > 1)
+            raise RecordingError(
+                f"its {size:,} bytes are no whole number of {self.name} samples{each}: it is cut short, or of another "
+                "type. Copy it again, trim the last part of a sample, or give the right datatype"
+            )
+        return size // (channels * self.sample_bytes)
+
     def decode(self, stored: np.ndarray) -> np.ndarray:
-        """Bytes to a new complex64 array. Integers fill [-1, 1), as in the sigmf library."""
+        """(count, 2) components to a new complex64 array. Integers fill [-1, 1), as in the sigmf library."""
         with np.errstate(over="ignore", invalid="ignore"):  # what does not fit is infinite, which the reader reports
-            values = stored.view(self.component).astype(np.float32)
+            values = stored.astype(np.float32, order="C")
         if self.component.kind != "f":
             values *= 2.0 ** (1 - 8 * self.component.itemsize)
         if self.component.kind == "u":
             values -= 1
-        return values.view(np.complex64)
+        return values.reshape(-1).view(np.complex64)

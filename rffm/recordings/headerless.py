@@ -1,11 +1,12 @@
-"""Bare interleaved I and Q. Only the extension says what type they are."""
+"""Bare interleaved I and Q. Only the name says what type they are."""
 
-import re
 from pathlib import Path
 
 from rffm.errors import RecordingError
+from rffm.recordings import names, screening
 from rffm.recordings.datatype import Datatype
-from rffm.recordings.recording import Capture, Recording, data_size, whole_samples
+from rffm.recordings.recording import GIVEN, Capture, Origins, Recording
+from rffm.recordings.storage import Extent, Mapped
 
 # URH's `.complex16u` and its kin count the bits of a pair; all others count those of one component.
 _EXTENSIONS = {
@@ -19,25 +20,36 @@ _EXTENSIONS = {
     "rf32_le": ".f32",
     "rf64_le": ".f64",
     "ri16_le": ".s16",
+    "ru16_le": ".u16",
     "ri8": ".s8",
     "ru8": ".u8",
 }
 DATATYPES = {extension: name for name, extensions in _EXTENSIONS.items() for extension in extensions.split()}
-UNTYPED = {".raw", ".bin", ".iq", ".dat"}
-# WAV, BLUE, NumPy, HDF5 and MATLAB, whatever they are called.
-_HEADER = re.compile(rb"(RIFF|RF64)....WAVE|BLUE(EEEI|IEEE)|\x93NUMPY|\x89HDF\r\n|MATLAB \d", re.DOTALL)
-NOT_READ = "rffm reads SigMF pairs and headerless I/Q, and this is neither; convert it, or move it"
+UNTYPED = (".raw", ".bin", ".iq", ".dat")
 
 
-def open_headerless(path: Path, datatype: str | None) -> Recording:
-    size, name = data_size(path), datatype or DATATYPES.get(path.suffix.lower())
-    with path.open("rb") as file:
-        if _HEADER.match(file.read(16)):
-            raise RecordingError(NOT_READ)
+def datatype_of(path: Path) -> str | None:
+    if path.suffix.lower() == ".raw" and names.GQRX.search(path.stem.lower()):
+        return "cf32_le"
+    return DATATYPES.get(path.suffix.lower())
+
+
+def read_headerless(path: Path, datatype: str | None) -> list[Recording]:
+    data, name = screening.whole(path), datatype or datatype_of(path)
+    screening.check_bare(data.head(screening.HEAD_BYTES))
     if name is None:
         raise RecordingError(
             "its extension does not say how the samples are stored. Give the datatype (data.datatype in a run): "
             "cu8 for rtl_sdr, ci8 for HackRF, ci16_le for USRP, cf32_le for GNU Radio and gqrx"
         )
-    parsed = Datatype.parse(name)
-    return Recording(path, parsed, (Capture(0, whole_samples(size, parsed), 0, None),))
+    origin = GIVEN if datatype else "extension" if path.suffix.lower() in DATATYPES else "file name"
+    recording = bare(path, "headerless", data, Datatype.parse(name), origin)
+    screening.check_floats(recording)
+    return [names.named(recording)]
+
+
+def bare(path: Path, kind: str, data: Extent, datatype: Datatype, origin: str) -> Recording:
+    """A recording of one run of samples. The formats with a simple header start from this too."""
+    length = datatype.count(data.size)
+    storage = Mapped(data.file, datatype.component, [(data.offset, length)])
+    return Recording(path, kind, datatype, storage, (Capture(0, length),), Origins(origin))

@@ -1,19 +1,49 @@
-"""Which files are recordings, and which format reads each."""
+"""Which format reads a file. A new format is a file with a reader, and a row in the tables here."""
 
-import dataclasses
-import math
-import os
-from collections.abc import Iterable, Iterator
+import re
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from rffm.errors import RecordingError
-from rffm.recordings import headerless, sigmf
-from rffm.recordings.recording import Recording
+from rffm.recordings import headerless, screening, sigmf
+from rffm.recordings.blue import read_blue
+from rffm.recordings.datatype import Datatype
+from rffm.recordings.mat import read_mat
+from rffm.recordings.npy import read_npy
+from rffm.recordings.radioml2016 import read_radioml2016
+from rffm.recordings.radioml2018 import read_radioml2018
+from rffm.recordings.recording import Recording, RecordingWarning
+from rffm.recordings.urh import read_coco
+from rffm.recordings.wav import read_wav
 
+Reader = Callable[[Path, str | None], list[Recording]]  # takes the datatype that is to replace the file's
+
+# A header wins over the name: RadioML 2016 comes as `.dat`, and BLUE as `.tmp`.
+SIGNATURES: dict[bytes, Reader] = {
+    rb"(RIFF|RIFX|RF64|BW64)....WAVE": read_wav,
+    rb"BLUE(EEEI|IEEE)": read_blue,
+    rb"\x93NUMPY": read_npy,
+    rb"MATLAB \d": read_mat,
+    rb"\x89HDF\r\n": read_radioml2018,
+    rb"\(dp\d+\n|(\x80[\x02\x03])?\}q[\0\1][(UXC]|\x80[\x04\x05](\x95.{8})?\}\x94": read_radioml2016,
+}
+EXTENSIONS: dict[tuple[str, ...], Reader] = {
+    sigmf.ARCHIVES: sigmf.read_archive,
+    (".coco",): read_coco,
+    (".wav", ".rf64"): read_wav,
+    (".blue", ".cdif"): read_blue,
+    (".npy",): read_npy,
+    (".mat",): read_mat,
+    (".h5", ".hdf5"): read_radioml2018,
+    (".pkl", ".pickle"): read_radioml2016,
+}
 # Captures that we cannot read. Passing over them would hide data, so they are refused.
-CONTAINERS = (".wav", ".npy", ".npz", ".mat", ".h5", ".hdf5", ".pkl", ".coco", ".blue", ".cdif", ".prm", ".sigmf")
-ARCHIVES = (".sigmf.gz", ".sigmf.xz", ".sigmf.zip")
-CAPTURES = (sigmf.META, sigmf.DATA, *headerless.DATATYPES, *headerless.UNTYPED, *CONTAINERS, *ARCHIVES)
+REFUSED = {
+    (".npz",): "it is a zip of arrays. Unzip it, and keep the .npy files that hold samples",
+    (".cs4", ".cu4", ".cs12", ".cu12"): "its samples are packed into 4 or 12 bits. Convert it to .cs8 or .cs16",
+    (".sdriq",): "it is in SDRangel's own format. Convert it to SigMF or WAV",
+}
 
 
 def open_recording(
@@ -22,92 +52,68 @@ def open_recording(
     sample_rate: float | None = None,
     center_frequency: float | None = None,
     bandwidth: float | None = None,
+    *,
+    member: str | None = None,
+    channel: int | None = None,
 ) -> Recording:
-    """Open a SigMF pair or a headerless file, without reading its samples. Arguments win over what the file says."""
-    path = Path(path).absolute()
+    """Open a recording without loading its samples. Arguments win over what the file says.
+
+    Where a file holds several, `member` picks one of an archive or a MATLAB variable, and `channel` a channel.
+    """
+    path = Path(path).expanduser().absolute()
+    held = recordings_in(path, lambda _: datatype)
+    if datatype and held[0].datatype != Datatype.parse(datatype):
+        raise RecordingError(f"{path}: its array is {held[0].datatype.name}, not {datatype}. Give no datatype")
+    picked = [
+        recording
+        for recording in held
+        if member in (None, recording.member, Path(recording.member or "").name)
+        and channel in (None, recording.channel or 0)
+    ]
+    if len(picked) != 1:
+        parts = "; ".join(recording.part or "channel 0" for recording in held[:8]) + "; ..." * (len(held) > 8)
+        problem = f"it holds {len(held):,} recordings" if picked else "it holds no such recording"
+        raise RecordingError(
+            f"{path}: {problem} (it has: {parts}). Pick one with member= or channel=, or use find_recordings for all"
+        )
+    warn_of(picked)
+    return picked[0].with_metadata(sample_rate, center_frequency, bandwidth)
+
+
+def recordings_in(path: Path, datatype_for: Callable[[Reader], str | None]) -> list[Recording]:
     try:
-        for name, value in ("sample_rate", sample_rate), ("bandwidth", bandwidth):
-            if value is not None and not 0 < value < math.inf:
-                raise RecordingError(f"{name} must be a positive number of Hz, not {value}")
-        if center_frequency is not None and not math.isfinite(center_frequency):
-            raise RecordingError(f"center_frequency must be a number of Hz, not {center_frequency}")
-        recording = _open(path, datatype)
+        reader = _reader(path)
+        return reader(path, datatype_for(reader))
     except OSError as error:
-        other = "" if error.filename in (None, str(path)) else f": {Path(error.filename).name}"
+        other = "" if error.filename in (None, path, str(path)) else f": {Path(error.filename).name}"
         raise RecordingError(f"{path}: {error.strerror}{other}") from error
     except RecordingError as error:
         raise RecordingError(f"{path}: {error}") from error
-    captures = recording.captures
-    if center_frequency is not None:
-        captures = tuple(capture._replace(center_frequency=center_frequency) for capture in captures)
-    sample_rate = sample_rate or recording.sample_rate
-    return dataclasses.replace(recording, captures=captures, sample_rate=sample_rate, bandwidth=bandwidth)
 
 
-def _open(path: Path, datatype: str | None) -> Recording:
-    if path.suffix in (sigmf.META, sigmf.DATA):
-        return sigmf.open_sigmf(path, datatype)
-    if _described(path):
-        return sigmf.open_sigmf(path, datatype)
-    if path.name.lower().endswith(CONTAINERS + ARCHIVES):
-        raise RecordingError(headerless.NOT_READ)
-    return headerless.open_headerless(path, datatype)
+def warn_of(recordings: list[Recording]) -> None:
+    for text in dict.fromkeys(f"{recording.path}: {text}" for recording in recordings for text in recording.warnings):
+        warnings.warn(text, RecordingWarning, stacklevel=3)
 
 
-def _described(path: Path) -> bool:
-    """Whether SigMF metadata of the same stem names this file as its dataset."""
-    return path.is_file() and path.with_suffix(sigmf.META).is_file() and sigmf.dataset_of(path) == path.name
-
-
-def find_recordings(paths: Iterable[str | Path], datatype: str | None = None) -> list[Recording]:
-    """Open the files, and every capture under the folders, each once. All that cannot be read are listed together.
-
-    `datatype` is for files that do not give their own.
-    """
-    files = dict.fromkeys(file for path in paths for file in _files(Path(path).absolute()))
-    recordings: dict[object, Recording] = {}
-    problems = []
-    for file in sorted(files, key=lambda file: (file.suffix != sigmf.META, file)):  # metadata claims its data first
-        if _identity(file) in recordings or (file.suffix == sigmf.DATA and file.with_suffix(sigmf.META) in files):
-            continue
-        # `.data` means cu8 only by rtl_433's habit, so the user's word wins there too.
-        typed = file.suffix.lower() in {sigmf.META, sigmf.DATA, *headerless.DATATYPES} - {".data"}
-        try:
-            recording = open_recording(file, None if typed or _described(file) else datatype)
-            recordings.setdefault(_identity(recording.path), recording)
-        except RecordingError as error:
-            problems.append(str(error))
-    if problems:
-        raise RecordingError("\n".join(problems))
-    return list(recordings.values())
-
-
-def _identity(path: Path) -> object:
-    """The same for every name and link of one file."""
-    return (status.st_dev, status.st_ino) if path.exists() and (status := path.stat()) else path
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if not (files := list(_captures_under(path, set()))):
-        raise RecordingError(
-            f"{path}: no SigMF pair or headerless I/Q file (.cu8, .cs16, .cf32, ...) is in this folder"
-        )
-    return files
-
-
-def _captures_under(folder: Path, visited: set[object]) -> Iterator[Path]:
-    visited.add(_identity(folder))
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise RecordingError(f"{folder}: {error.strerror}") from error
-    for entry in entries:
-        if entry.name.startswith("."):
-            continue
-        if not entry.is_dir():
-            if entry.name.lower().endswith(CAPTURES):
-                yield Path(entry)
-        elif _identity(Path(entry)) not in visited:
-            yield from _captures_under(Path(entry), visited)
+def _reader(path: Path) -> Reader:
+    head, name = screening.whole(path).head(screening.HEAD_BYTES), path.name.lower()
+    if path.suffix in (sigmf.META, sigmf.DATA) or sigmf.describes(path):
+        return sigmf.read_pair
+    if not head:
+        raise RecordingError("it holds no samples. Copy it again, or leave it out")
+    screening.check_download(head)
+    for signature, reader in SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            return reader
+    for extensions, reader in EXTENSIONS.items():
+        if name.endswith(extensions):
+            return reader
+    for extensions, problem in REFUSED.items():
+        if name.endswith(extensions):
+            raise RecordingError(problem)
+    if name.endswith(".sigmf-collection"):
+        raise RecordingError("it only lists recordings. Give the folder that holds them")
+    if name.endswith((sigmf.META, sigmf.DATA)):
+        raise RecordingError("SigMF's extensions are in lower case. Rename it")
+    return headerless.read_headerless

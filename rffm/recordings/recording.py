@@ -1,9 +1,11 @@
-"""Samples on disk, read through a memory map."""
+"""One channel of samples on disk, and what is known of it."""
 
-import functools
-from bisect import bisect_right
+import dataclasses
+import math
+import os
 from dataclasses import dataclass
-from operator import attrgetter, index
+from functools import cached_property
+from operator import index
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +13,13 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings.datatype import Datatype
+from rffm.recordings.storage import Storage, opened
 
-OPEN_FILES = 128  # each map holds a file descriptor, and macOS allows 256
+GIVEN = "given"
+
+
+class RecordingWarning(UserWarning):
+    """A file was read, but something in it deserves a look."""
 
 
 class Capture(NamedTuple):
@@ -20,8 +27,32 @@ class Capture(NamedTuple):
 
     start: int
     length: int
-    byte_offset: int
-    center_frequency: float | None
+    center_frequency: float | None = None
+
+
+class Annotation(NamedTuple):
+    start: int
+    length: int
+    label: str | None = None
+    bandwidth: float | None = None
+
+
+class Origins(NamedTuple):
+    """Where each value came from, in words, such as "file name"; None where it is unknown."""
+
+    datatype: str
+    sample_rate: str | None = None
+    center_frequency: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Labelled examples that lie end to end: example i starts at sample i * length."""
+
+    length: int
+    classes: tuple[str, ...]
+    labels: np.ndarray  # (N,) int64, into classes
+    snr: np.ndarray  # (N,) float32, in dB. Nominal: the generator's setting, and no measurement
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,71 +60,97 @@ class Recording:
     """Frequencies are in Hz, and None where unknown."""
 
     path: Path  # of the file that holds the samples
+    format: str
     datatype: Datatype
+    storage: Storage = dataclasses.field(repr=False)
     captures: tuple[Capture, ...]
+    origins: Origins
     sample_rate: float | None = None
     bandwidth: float | None = None
+    annotations: tuple[Annotation, ...] = ()
+    examples: Examples | None = None
+    member: str | None = None  # its name in an archive, or its MATLAB variable
+    channel: int | None = None  # None where the file has only one
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
+        return self._length
+
+    def __str__(self) -> str:
+        return f"{self.path}{self.part and f' [{self.part}]'}"
+
+    @cached_property
+    def _length(self) -> int:
         return self.captures[-1].start + self.captures[-1].length
+
+    @property
+    def part(self) -> str:
+        """Which of its file's recordings this is, in words."""
+        return ", ".join(filter(None, (self.member, None if self.channel is None else f"channel {self.channel}")))
+
+    @cached_property
+    def group(self) -> tuple[str, str]:
+        """Equal for recordings that may hold the same signal, and so belong on one side of a split."""
+        # An archive's members are captures of their own, but MATLAB variables are often computed from each other.
+        return os.path.realpath(self.path), "" if self.format == "MATLAB" else self.member or ""
 
     @property
     def center_frequency(self) -> float | None:
         """The first capture's."""
         return self.captures[0].center_frequency
 
+    def stored(self, start: int, count: int) -> np.ndarray:
+        """I and Q as stored, (count, 2) of `datatype.component`: a read-only view, where the layout allows one.
+
+        A view keeps its file open, so copy what you keep. Floats are not checked.
+        """
+        start, end = self._span(start, count)
+        try:
+            return opened(self.storage)[start:end]
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise RecordingError(f"{self}: it is damaged, or has changed since it was opened: {error}") from error
+
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` samples as complex64, or all from `start` on."""
-        try:
-            start = index(start)  # a Python int, which cannot overflow as NumPy's do
-            end = len(self) if count is None else start + index(count)
-        except TypeError as error:
-            raise RecordingError(
-                f"{self.path}: start and count must be integers, not {start!r} and {count!r}"
-            ) from error
-        if not 0 <= start <= end <= len(self):
-            raise RecordingError(f"{self.path}: samples {start:,} to {end:,} are not among its {len(self):,}")
-        first, last = (bisect_right(self.captures, at, key=attrgetter("start")) for at in (start, max(start, end - 1)))
-        parts = [self._stored(capture, start, end) for capture in self.captures[first - 1 : last]]
-        samples = self.datatype.decode(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        start, end = self._span(start, count)
+        samples = self.datatype.decode(self.stored(start, end - start))
         if self.datatype.component.kind == "f" and not (finite := np.isfinite(samples)).all():
-            at = start + finite.argmin()
-            raise RecordingError(f"{self.path}: sample {at:,} is NaN or infinite. Is it really {self.datatype.name}?")
+            raise RecordingError(
+                f"{self}: sample {start + int(finite.argmin()):,} is NaN or infinite. If it is really "
+                f"{self.datatype.name}, cut the bad samples out; if not, give the right datatype"
+            )
         return samples
 
-    def _stored(self, capture: Capture, start: int, end: int) -> np.ndarray:
-        low, high = max(start - capture.start, 0), min(end - capture.start, capture.length)
-        size = self.datatype.sample_bytes
-        return _map(self)[capture.byte_offset + low * size : capture.byte_offset + high * size]
+    def _span(self, start: int, count: int | None) -> tuple[int, int]:
+        try:
+            start = index(start)  # a Python int, which cannot overflow as NumPy's do
+            end = self._length if count is None else start + index(count)
+        except TypeError as error:
+            raise RecordingError(f"{self}: start and count must be integers, not {start!r} and {count!r}") from error
+        if not 0 <= start <= end <= self._length:
+            raise RecordingError(f"{self}: samples {start:,} to {end:,} are not among its {self._length:,}")
+        return start, end
 
-
-@functools.lru_cache(maxsize=OPEN_FILES)
-def _map(recording: Recording) -> np.ndarray:
-    last = recording.captures[-1]
-    size = last.byte_offset + last.length * recording.datatype.sample_bytes
-    try:
-        return np.asarray(np.memmap(recording.path, np.uint8, "r", shape=size))
-    except (OSError, ValueError) as error:
-        raise RecordingError(f"{recording.path}: it has changed since it was opened: {error}") from error
-
-
-def whole_samples(size: int, datatype: Datatype) -> int:
-    """How many samples `size` bytes hold."""
-    if size <= 0:
-        raise RecordingError("it holds no samples")
-    if size % datatype.sample_bytes:
-        raise RecordingError(
-            f"its {size:,} bytes are no whole number of {datatype.name} samples: it is cut short, or of another type"
+    def with_metadata(
+        self,
+        sample_rate: float | None = None,
+        center_frequency: float | None = None,
+        bandwidth: float | None = None,
+        origin: str = GIVEN,
+    ) -> "Recording":
+        """A copy in which each value that is not None replaces the file's."""
+        for name, value in ("sample_rate", sample_rate), ("bandwidth", bandwidth):
+            if value is not None and not 0 < value < math.inf:
+                raise RecordingError(f"{self}: {name} must be a positive number of Hz, not {value}")
+        captures, origins = self.captures, self.origins
+        if sample_rate is not None:
+            origins = origins._replace(sample_rate=origin)
+        if center_frequency is not None:
+            if not math.isfinite(center_frequency):
+                raise RecordingError(f"{self}: center_frequency must be a number of Hz, not {center_frequency}")
+            captures = tuple(capture._replace(center_frequency=center_frequency) for capture in captures)
+            origins = origins._replace(center_frequency=origin)
+        sample_rate, bandwidth = sample_rate or self.sample_rate, bandwidth or self.bandwidth
+        return dataclasses.replace(
+            self, captures=captures, origins=origins, sample_rate=sample_rate, bandwidth=bandwidth
         )
-    return size // datatype.sample_bytes
-
-
-def data_size(path: Path) -> int:
-    """The size of a file of samples. Any bytes would pass for samples, so a failed download is looked for."""
-    with path.open("rb") as file:
-        head = file.read(256).lstrip().lower()
-    if head.startswith((b"<!doctype html", b"<html")):
-        raise RecordingError("it is a web page; download the raw file instead")
-    if head.startswith(b"version https://git-lfs"):
-        raise RecordingError("it is a Git LFS pointer; run `git lfs pull` to fetch the samples")
-    return path.stat().st_size

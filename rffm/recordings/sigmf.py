@@ -1,94 +1,164 @@
-"""SigMF pairs: JSON metadata beside a file of samples."""
+"""SigMF: JSON metadata beside a file of samples, loose or in an archive."""
 
-import json
-from pathlib import Path
+from bisect import bisect_right
+from operator import attrgetter
+from pathlib import Path, PurePosixPath
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
-
-from rffm.config.schema import Number, Positive
 from rffm.errors import RecordingError
+from rffm.recordings import screening
+from rffm.recordings.archive import members_of
 from rffm.recordings.datatype import Datatype
-from rffm.recordings.recording import Capture, Recording, data_size, whole_samples
+from rffm.recordings.recording import GIVEN, Annotation, Capture, Origins, Recording
+from rffm.recordings.sigmf_metadata import CaptureSegment, Metadata, read_metadata
+from rffm.recordings.storage import Extent, Mapped
 
 META, DATA = ".sigmf-meta", ".sigmf-data"
-MAX_METADATA_BYTES = 64 << 20
+ARCHIVES = (".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.bz2", ".sigmf.zip")
+ORIGIN = "SigMF metadata"
 
 
-class _Core(BaseModel):
-    """Only the fields that we use are checked: real writers stray from the schema elsewhere."""
-
-    model_config = ConfigDict(alias_generator="core:{}".format, allow_inf_nan=False)
-
-
-class _Global(_Core):
-    datatype: str
-    sample_rate: Positive | None = None
-    num_channels: int = 1
-    dataset: str | None = None
-    offset: NonNegativeInt = 0
-    trailing_bytes: NonNegativeInt = 0
-
-
-class _Capture(_Core):
-    sample_start: NonNegativeInt = 0
-    header_bytes: NonNegativeInt = 0
-    frequency: Number | None = None
-
-
-class _Metadata(BaseModel):
-    info: _Global = Field(alias="global")
-    captures: list[_Capture] = []
-
-
-def open_sigmf(path: Path, datatype: str | None) -> Recording:
+def read_pair(path: Path, datatype: str | None) -> list[Recording]:
     """`path` is either file of the pair."""
-    metadata = _read_metadata(path.with_suffix(META))
-    info = metadata.info
-    if info.num_channels != 1:
-        raise RecordingError(f"it interleaves {info.num_channels} channels, and rffm reads only one")
-    if info.dataset and (Path(info.dataset).name != info.dataset or "\0" in info.dataset):
-        raise RecordingError(f"core:dataset must name a file in the same folder, not {info.dataset!r:.80}")
-    parsed = Datatype.parse(datatype or info.datatype)
-    data = path.with_name(info.dataset) if info.dataset else path.with_suffix(DATA)
-    return Recording(data, parsed, _captures(metadata, parsed, data_size(data)), info.sample_rate)
+    meta = path.with_suffix(META)
+    if not meta.exists():
+        raise RecordingError(f"its metadata, {meta.name}, is missing. Put the two files in one folder")
+    metadata = read_metadata(screening.whole(meta))
+    data = path.with_name(_dataset(metadata, meta.name))
+    if path not in (meta, data):
+        raise RecordingError(f"{meta.name} describes {data.name}, and not this file. Correct its core:dataset")
+    if not data.exists():
+        raise _missing(data.name)
+    return _recordings(data, metadata, screening.whole(data), datatype)
 
 
-def dataset_of(path: Path) -> str | None:
-    return _read_metadata(path.with_suffix(META)).info.dataset
+def describes(path: Path) -> bool:
+    """Whether metadata of the same stem names this file as its dataset."""
+    meta = path.with_suffix(META)
+    return meta.is_file() and read_metadata(screening.whole(meta)).info.dataset == path.name
 
 
-def _read_metadata(path: Path) -> _Metadata:
-    if path.stat().st_size > MAX_METADATA_BYTES:
-        raise RecordingError(f"its metadata is over the limit of {MAX_METADATA_BYTES >> 20} MiB")
-    try:
-        return _Metadata.model_validate(json.loads(path.read_bytes(), object_pairs_hook=_unambiguous))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RecordingError(f"{'.'.join(map(str, first['loc'])) or 'its metadata'}: {first['msg']}") from error
-    except (ValueError, RecursionError) as error:
-        raise RecordingError(f"its metadata is not JSON: {error}") from error
+def read_archive(path: Path, datatype: str | None) -> list[Recording]:
+    members, recordings, described = members_of(path, zipped=path.suffix.lower() == ".zip"), [], set()
+    for name in sorted(name for name in members if name.endswith(META)):
+        try:
+            metadata, meta = read_metadata(members[name]), PurePosixPath(name)
+            described.add(data := str(meta.with_name(_dataset(metadata, meta.name))))
+            if data not in members:
+                raise _missing(data)
+            recordings += _recordings(path, metadata, members[data], datatype, name.removesuffix(META))
+        except RecordingError as error:
+            raise RecordingError(f"{name}: {error}") from error
+    if orphans := [name for name in members if name.endswith(DATA) and name not in described]:
+        raise RecordingError(f"the metadata of {orphans[0]} is missing. Pack the two files together")
+    if not recordings:
+        raise RecordingError(f"it holds no {META} file. Unpack it, and give the folder")
+    return recordings
 
 
-def _unambiguous(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    fields = dict(pairs)
-    for key, value in pairs:
-        if value is not fields[key] and value != fields[key]:
-            raise RecordingError(f"its metadata gives {key} twice, with different values")
-    return fields
+def _missing(name: str) -> RecordingError:
+    return RecordingError(f"its data file, {name}, is missing. Put it beside the metadata, or name it in core:dataset")
 
 
-def _captures(metadata: _Metadata, datatype: Datatype, size: int) -> tuple[Capture, ...]:
-    listed, offset = metadata.captures or [_Capture()], metadata.info.offset
-    total = whole_samples(size - metadata.info.trailing_bytes - sum(c.header_bytes for c in listed), datatype)
+def _dataset(metadata: Metadata, meta: str) -> str:
+    name = metadata.info.dataset or meta.removesuffix(META) + DATA
+    if Path(name).name != name or not name.isprintable():
+        raise RecordingError(f"core:dataset must name a file in the same folder, not {name!r:.80}")
+    return name
+
+
+def _recordings(
+    path: Path, metadata: Metadata, data: Extent, datatype: str | None, member: str | None = None
+) -> list[Recording]:
+    """One for each channel."""
+    info, segments = metadata.info, metadata.captures or [CaptureSegment.model_validate({})]
+    if not (name := datatype or info.datatype):
+        raise RecordingError("its metadata has no core:datatype. Add it to `global`")
+    if len({segment.sample_rate for segment in segments} - {None}) > 1:
+        raise RecordingError("its captures have different sample rates. Split it into a recording for each")
+    parsed, channels = Datatype.parse(name), info.num_channels
+    # A dataset with a header may start with anything, text included.
+    check = screening.check_download if segments[0].header_bytes else screening.check_bare
+    check(data.head(screening.HEAD_BYTES))
+    total = parsed.count(data.size - info.trailing_bytes - sum(s.header_bytes for s in segments), channels)
+    starts, first_index = _starts(segments, info.offset, total)
+
+    captures = [Capture(0, starts[0])] if starts[0] else []  # samples before the first capture have no frequency
+    runs, headers = [(data.offset, starts[0])], 0
+    for segment, start, end in zip(segments, starts, [*starts[1:], total], strict=True):
+        headers += segment.header_bytes
+        if segment.header_bytes:
+            runs.append((data.offset + headers + start * channels * parsed.sample_bytes, 0))
+        runs[-1] = (runs[-1][0], runs[-1][1] + end - start)
+        if end > start:
+            captures.append(Capture(start, end - start, segment.frequency))
+
+    annotations, warnings = _annotations(metadata, captures, first_index, total)
+    tuned = any(capture.center_frequency is not None for capture in captures)
+    origins = Origins(GIVEN if datatype else ORIGIN, ORIGIN if info.sample_rate else None, ORIGIN if tuned else None)
+    recordings = []
+    for channel in range(channels):
+        shifted = [(offset + channel * parsed.sample_bytes, count) for offset, count in runs if count]
+        recordings.append(
+            Recording(
+                path,
+                "SigMF",
+                parsed,
+                Mapped(data.file, parsed.component, shifted, channels),
+                tuple(captures),
+                origins,
+                info.sample_rate,
+                annotations=annotations,
+                member=member,
+                channel=channel if channels > 1 else None,
+                warnings=warnings,
+            )
+        )
+    screening.check_floats(recordings[0])
+    return recordings
+
+
+def _starts(segments: list[CaptureSegment], offset: int, total: int) -> tuple[list[int], int]:
+    """Where in the file each capture starts, and the index that the metadata gives to the file's first sample."""
+    indices: list[int] = []
+    following: int | None = offset
+    for number, segment in enumerate(segments):
+        if (start := following if segment.sample_start is None else segment.sample_start) is None:
+            raise RecordingError(f"capture {number} has no core:sample_start. Add it to the metadata")
+        indices.append(start)
+        following = None if segment.length is None else start + segment.length
+    if indices != sorted(indices):
+        raise RecordingError("its captures are not in order of core:sample_start. Correct the metadata")
     # Indices are absolute by the spec. Writers that count from the file's start show it by starting before the offset.
-    origin = offset if listed[0].sample_start >= offset else 0
-    starts = [capture.sample_start - origin for capture in listed]
-    if starts != sorted(starts):
-        raise RecordingError("its captures are not in order of core:sample_start")
-    if starts[-1] > total:
-        raise RecordingError(f"a capture starts at sample {starts[-1]:,} of {total:,}: the data is cut short")
-    captures, headers = [Capture(0, starts[0], 0, None)], 0  # samples before the first capture have no frequency
-    for capture, start, end in zip(listed, starts, [*starts[1:], total], strict=True):
-        headers += capture.header_bytes
-        captures.append(Capture(start, end - start, headers + start * datatype.sample_bytes, capture.frequency))
-    return tuple(capture for capture in captures if capture.length)
+    first_index = offset if indices[0] >= offset else 0
+    if indices[-1] - first_index > total:
+        raise _cut_short("a capture", indices[-1] - first_index, total)
+    return [index - first_index for index in indices], first_index
+
+
+def _annotations(
+    metadata: Metadata, captures: list[Capture], first_index: int, total: int
+) -> tuple[tuple[Annotation, ...], tuple[str, ...]]:
+    annotations, outside = [], 0
+    for segment in metadata.annotations:
+        if (start := segment.sample_start - first_index) > total:
+            raise _cut_short("an annotation", start, total)
+        if segment.sample_count is None:  # by the spec, it lasts as long as its capture
+            capture = captures[bisect_right(captures, max(start, 0), key=attrgetter("start")) - 1]
+            end = capture.start + capture.length
+        else:
+            end = start + segment.sample_count
+        outside += start < 0 or end > total
+        start, end = max(start, 0), min(end, total)
+        low, high = segment.freq_lower_edge, segment.freq_upper_edge
+        bandwidth = high - low if low is not None and high is not None and high > low else None
+        if end > start:
+            annotations.append(Annotation(start, end - start, segment.label or None, bandwidth))
+    warning = f"{outside:,} of its annotations reach outside its samples, and are trimmed. Is the data cut short?"
+    return tuple(annotations), (warning,) if outside else ()
+
+
+def _cut_short(what: str, start: int, total: int) -> RecordingError:
+    return RecordingError(
+        f"{what} starts at sample {start:,} of {total:,}: the data is cut short, or of another type. "
+        "Copy it again, or correct the metadata"
+    )

@@ -1,0 +1,132 @@
+"""`rffm inspect`: what rffm makes of some files, before any training."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rffm.errors import RecordingError, RffmError
+
+if TYPE_CHECKING:
+    from rffm.recordings import Recording
+    from rffm.recordings.levels import Levels
+
+
+def inspect(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Recordings, folders or globs.")],
+    datatype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="For files that give no type, such as cu8 or ci16_le.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Use --datatype for all headerless and SigMF files.")] = False,
+    sample_rate: Annotated[float | None, typer.Option(metavar="HZ", help="Replaces the files' own.")] = None,
+    center_frequency: Annotated[float | None, typer.Option(metavar="HZ", help="Replaces the files' own.")] = None,
+    spectrograms: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw a PNG of each recording here.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each recording.")] = False,
+) -> None:
+    """Show each recording's length, type, rate and frequency, and flag clipping and DC."""
+    from rffm.recordings.finding import survey
+    from rffm.recordings.levels import measure
+
+    if force and not datatype:
+        raise RffmError("--force needs a --datatype")
+    found, problems = survey(paths, datatype, force=force)
+    recordings = [recording.with_metadata(sample_rate, center_frequency) for recording in found]
+    shown, names = [], set[str]()
+    for recording in recordings:
+        try:
+            levels = measure(recording)
+            picture = _draw(recording, spectrograms, names) if spectrograms else None
+        except RecordingError as error:
+            problems.append(str(error))
+            continue
+        shown.append(len(recording))
+        print(_json(recording, levels, picture) if as_json else _text(recording, levels, picture, datatype))
+    if shown and not as_json:
+        print(f"{_counted(len(shown), 'recording')}, {_counted(sum(shown), 'sample')}")
+    if problems:
+        raise RecordingError("\n".join([f"{_counted(len(problems), 'path')} cannot be read:", *problems]))
+
+
+def _text(recording: "Recording", levels: "Levels", picture: Path | None, datatype: str | None) -> str:
+    origins, rate, examples = recording.origins, recording.sample_rate, recording.examples
+    tunings = list(dict.fromkeys(_hertz(capture.center_frequency, "Hz") for capture in recording.captures))
+    labels = sorted({annotation.label for annotation in recording.annotations if annotation.label})
+    length = _counted(len(recording), "sample") + (f", {len(recording) / rate:,.4g} s" if rate else "")
+    unforced = datatype and origins.datatype != "given" and recording.format in ("headerless", "SigMF")
+    rows = [
+        ("format", recording.format),
+        ("length", length + f", in {len(recording.captures):,} captures" * (len(recording.captures) > 1)),
+        ("type", _from(recording.datatype.name, origins.datatype) + "; add --force to replace it" * bool(unforced)),
+        ("rate", _from(_hertz(rate, "S/s"), origins.sample_rate)),
+        ("frequency", _from(_some(tunings), origins.center_frequency)),
+        (
+            "power",
+            f"{levels.decibels:.1f} dB" + f", in {levels.measured:,} samples" * (levels.measured < len(recording)),
+        ),
+    ]
+    if recording.bandwidth:
+        rows.append(("bandwidth", _hertz(recording.bandwidth, "Hz")))
+    if recording.annotations:
+        rows.append(("labels", f"{_some(labels) or 'none'}, in {_counted(len(recording.annotations), 'annotation')}"))
+    if examples:
+        rows.append(("examples", f"{len(examples.labels):,} of {examples.length:,} samples"))
+        rows.append(("classes", ", ".join(examples.classes)))
+        rows.append(("SNR", f"{examples.snr.min():g} to {examples.snr.max():g} dB, nominal"))
+    rows += [*levels.flags.items(), *(("warning", text) for text in recording.warnings)]
+    if picture:
+        rows.append(("picture", str(picture)))
+    text = "\n".join([str(recording), *(f"  {name:<10} {value}" for name, value in rows), ""])
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)  # names and labels come from the files
+
+
+def _json(recording: "Recording", levels: "Levels", picture: Path | None) -> str:
+    plain = ("member", "channel", "format", "sample_rate", "center_frequency", "bandwidth", "warnings")
+    return json.dumps(
+        {"path": str(recording.path), "samples": len(recording), "datatype": recording.datatype.name}
+        | {name: getattr(recording, name) for name in plain}
+        | {"origins": recording.origins._asdict(), "captures": [capture._asdict() for capture in recording.captures]}
+        | {"annotations": len(recording.annotations), **levels._asdict(), "flags": list(levels.flags)}
+        | {"picture": picture and str(picture)}
+    )
+
+
+def _draw(recording: "Recording", folder: Path, taken: set[str]) -> Path:
+    from rffm.report import draw_spectrogram
+
+    title = f"{recording.path.name} {recording.part}".strip().encode(errors="replace").decode()
+    stem = name = re.sub(r"[^\w.-]+", "_", title)[:80]
+    copies = 1
+    while name.lower() in taken:  # folders of captures often repeat their names
+        name = f"{stem}-{(copies := copies + 1)}"
+    taken.add(name.lower())
+    pairs = zip(recording.captures, recording.captures[1:], strict=False)
+    retunes = [after.start for before, after in pairs if before.center_frequency != after.center_frequency]
+    out, rate, frequency = folder / f"{name}.png", recording.sample_rate, recording.center_frequency
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draw_spectrogram(recording.read, len(recording), out, title, rate, frequency, retunes)
+    except OSError as error:
+        raise RffmError(f"{out}: {error.strerror}. Give --spectrograms a folder that can be written") from error
+    return out
+
+
+def _hertz(value: float | None, unit: str) -> str:
+    if value is None:
+        return "unknown"
+    power = min(3, int(math.log10(max(abs(value), 1))) // 3)
+    return f"{value / 1000**power:.10g} {('', 'k', 'M', 'G')[power]}{unit}"
+
+
+def _from(value: str, origin: str | None) -> str:
+    return f"{value} ({origin})" if origin else value
+
+
+def _some(words: list[str]) -> str:
+    return ", ".join(words[:6]) + f" and {len(words) - 6:,} more" * (len(words) > 6)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,156 @@
+"""WAV and RF64, with I on the left and Q on the right. Other readers stop at the first `data` chunk, or trust sizes."""
+
+import mmap
+import re
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from rffm.errors import RecordingError
+from rffm.recordings import limits, names, screening
+from rffm.recordings.datatype import REAL, Datatype
+from rffm.recordings.recording import GIVEN, Capture, Origins, Recording
+from rffm.recordings.storage import Mapped, Rows, map_file
+
+PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
+_COMPONENTS = {(PCM, 1): "u1", (PCM, 2): "<i2", (PCM, 3): "<i4", (PCM, 4): "<i4", (FLOAT, 4): "<f4", (FLOAT, 8): "<f8"}
+_PLACEHOLDERS = (0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)  # sizes that writers leave until they close the file
+_AFTER_DATA = (b"LIST", b"id3 ", b"ID3 ", b"JUNK", b"auxi", b"kiwi", b"data")
+ORIGIN = "WAV header"
+
+
+@dataclass
+class _Chunks:
+    bodies: dict[bytes, bytes] = field(default_factory=dict)  # the start of each that holds no samples
+    data: list[tuple[int, int]] = field(default_factory=list)  # offset and size
+    unfinished: bool = False  # then the last sample may be written only in part
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_wav(path: Path, datatype: str | None) -> list[Recording]:
+    with map_file(path) as buffer:
+        chunks = _walk(buffer)
+    parsed, width, rate = _format(chunks.bodies.get(b"fmt ", b""))
+    if datatype and Datatype.parse(datatype) != parsed:
+        parsed = Datatype.parse(datatype)
+        width = parsed.component.itemsize
+    if any(size % (2 * width) for _, size in chunks.data[: -1 if chunks.unfinished else None]):
+        raise RecordingError("its data is no whole number of samples: it is damaged. Copy it again")
+    runs = [(offset, size // (2 * width)) for offset, size in chunks.data if size >= 2 * width]
+    if not runs:
+        raise RecordingError("it holds no samples. Copy it again, or leave it out")
+
+    storage = _Packed(Mapped(path, np.dtype("V3"), runs)) if width == 3 else Mapped(path, parsed.component, runs)
+    frequency, bandwidth = _tuning(chunks.bodies.get(b"auxi", b""), path)
+    origin = GIVEN if datatype else ORIGIN + ", widened from 24 bits" * (width == 3)
+    recording = Recording(
+        path,
+        "WAV",
+        parsed,
+        storage,
+        (Capture(0, sum(count for _, count in runs), frequency),),
+        Origins(origin, ORIGIN if rate else None, "WAV auxi chunk" if frequency else None),
+        float(rate) or None,
+        bandwidth,
+        warnings=tuple(chunks.warnings),
+    )
+    left, right = screening.probe(recording).T
+    if path.stem.endswith("_AF") or (np.array_equal(left, right) and len(np.unique(left)) > 8):
+        raise RecordingError(f"it is audio, by its name or its two equal channels, and {REAL}")
+    return [names.named(recording)]
+
+
+def _walk(buffer: mmap.mmap) -> _Chunks:
+    if buffer[:4] not in (b"RIFF", b"RF64", b"BW64") or buffer[8:12] != b"WAVE":
+        raise RecordingError("it has no little-endian WAV header. If it is bare I/Q, name it for its type, as in .cs16")
+    chunks, at, end = _Chunks(), 12, len(buffer)
+    for _ in range(limits.WAV_CHUNKS):
+        if at + 8 > end or buffer[at : at + 3] == b"TAG":
+            return chunks
+        name, size = struct.unpack_from("<4sI", buffer, at)
+        if not re.fullmatch(rb"[ -~]{4}", name) or (name != b"data" and at + 8 + size > end):
+            chunks.warnings.append(f"its last {end - at:,} bytes are no WAV chunk, and are left out")
+            return chunks
+        at += 8
+        if name == b"data":
+            size = _data_size(buffer, at, size, chunks)
+            chunks.data.append((at, size))
+        elif name in (b"fmt ", b"ds64", b"auxi"):
+            chunks.bodies.setdefault(name, buffer[at : at + min(size, 64)])
+        at += size + size % 2
+    raise RecordingError(f"it has more than the limit of {limits.WAV_CHUNKS:,} chunks. Split the recording")
+
+
+def _data_size(buffer: mmap.mmap, at: int, size: int, chunks: _Chunks) -> int:
+    rest, large = len(buffer) - at, chunks.bodies.get(b"ds64", b"")
+    if size == 0xFFFFFFFF and len(large) >= 16:
+        (size,) = struct.unpack_from("<Q", large, 8)
+
+    def ends_at(count: int) -> bool:
+        return count == rest or buffer[at + count : at + count + 4] in _AFTER_DATA
+
+    if size <= rest and ends_at(size):
+        return size
+    if size and (wraps := (rest - size) >> 32) > 0 and ends_at(size + (wraps << 32)):
+        chunks.warnings.append("its size field has wrapped at 4 GiB, so its length is taken from the file's")
+        return size + (wraps << 32)
+    # A KiwiSDR writes chunk after chunk, and is stopped in the middle of one.
+    if size == 0 or size in _PLACEHOLDERS or rest - size >= 1 << 32 or (size > rest and chunks.data):
+        chunks.warnings.append("it was never closed, so its length is taken from the file's")
+        chunks.unfinished = True
+        return rest
+    if size > rest:
+        raise RecordingError(
+            f"it is cut short: its header promises {size:,} bytes of samples, and {rest:,} follow. Copy it again"
+        )
+    return size
+
+
+def _format(body: bytes) -> tuple[Datatype, int, int]:
+    """The datatype, the bytes that a component takes in the file, and the sample rate."""
+    if len(body) < 16:
+        raise RecordingError("its `fmt ` chunk is missing or cut short. Copy it again")
+    tag, channels, rate, _, frame, bits = struct.unpack_from("<HHIIHH", body)
+    if tag == EXTENSIBLE and len(body) >= 26:
+        (tag,) = struct.unpack_from("<H", body, 24)
+    if channels == 1:
+        raise RecordingError(f"it has one channel, so it is real-valued, and {REAL}")
+    if channels != 2:
+        raise RecordingError(f"it has {channels} channels, and nothing says which are I and Q. Save each pair apart")
+    width = (bits + 7) // 8
+    if (tag, width) not in _COMPONENTS or frame != 2 * width:
+        raise RecordingError(
+            f"its encoding ({tag:#x}, {bits} bits, {frame} bytes a frame) is no plain PCM or float. Save it as one"
+        )
+    return Datatype.of(np.dtype(_COMPONENTS[tag, width])), width, rate
+
+
+def _tuning(auxi: bytes, path: Path) -> tuple[float | None, float | None]:
+    """The center frequency and the bandwidth. Writers leave 0 for what they do not know."""
+    year, frequency, _, _, bandwidth = struct.unpack_from("<H30x4I", auxi.ljust(48, b"\0"))
+    if year and not 1600 < year < 3000:  # some writers put XML here
+        return None, None
+    wrapped = (names.parse_name(path.stem)[1] or 0) >= 1 << 32  # the field has only 32 bits
+    return None if wrapped else float(frequency) or None, float(bandwidth) or None
+
+
+@dataclass(frozen=True, eq=False)
+class _Packed:
+    """24-bit components, for which NumPy has no type."""
+
+    triples: Mapped
+
+    def open(self) -> Rows:
+        return _Widened(self.triples.open())
+
+
+@dataclass(frozen=True)
+class _Widened:
+    triples: Rows
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        wide = np.zeros((span.stop - span.start, 2, 4), np.uint8)
+        wide[..., 1:] = self.triples[span].view(np.uint8).reshape(-1, 2, 3)  # the high bytes, for int32's full scale
+        return wide.view("<i4")[..., 0]

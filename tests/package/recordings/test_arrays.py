@@ -1,0 +1,82 @@
+"""BLUE, NumPy and MATLAB."""
+
+import numpy as np
+import pytest
+import scipy.io
+
+import rffm
+from rffm.recordings import RecordingWarning, find_recordings, limits
+from tests.package.recordings.writers import PAIRS, SAMPLES, assert_holds, blue, npy, refused, write, write_mat73
+
+
+@pytest.mark.parametrize(("head", "body"), ["<<", "><", "<>"])
+@pytest.mark.parametrize(("form", "code"), [(b"CB", "i1"), (b"CI", "i2"), (b"CX", "i8"), (b"CF", "f4"), (b"CD", "f8")])
+def test_blue(form, code, head, body, tmp_path):
+    values = PAIRS / 128 if code[0] == "f" else PAIRS << (8 * int(code[1]) - 8)
+    write(tmp_path / "a.tmp", blue(values.astype(body + code).tobytes(), form, head, body, frequency=9e8))
+    write(tmp_path / "other.tmp", b"of some other program")
+    (recording,) = find_recordings([tmp_path])
+    assert_holds(recording)
+    assert (recording.sample_rate, recording.center_frequency) == (2**20, 9e8)
+
+
+def test_detached_blue(tmp_path):
+    path = write(tmp_path / "a.prm", blue(SAMPLES.tobytes(), detached=True))
+    refused(path, "a.det, is missing")
+    write(tmp_path / "a.det", SAMPLES.tobytes())
+    assert_holds(rffm.open_recording(path))
+
+
+@pytest.mark.parametrize("array", [SAMPLES, SAMPLES.astype(">c16"), SAMPLES[None], np.asfortranarray(SAMPLES[:, None])])
+def test_npy(array, tmp_path):
+    assert_holds(rffm.open_recording(write(tmp_path / "a.npy", npy(array))))
+    refused(tmp_path / "a.npy", "Give no datatype", datatype="ci8")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.tmp", blue(bytes(8), b"SF"), "real-valued"),
+        ("a.tmp", blue(bytes(8), units=3), "no unbroken series"),
+        ("a.tmp", blue(bytes(8), kind=3000), "no unbroken series"),
+        ("a.tmp", blue(bytes(800))[:999], "cut short"),
+        ("a.npy", npy(PAIRS), "not complex64"),
+        ("a.npy", npy(np.array([{}])), "not complex64"),
+        ("a.npy", npy(SAMPLES.reshape(8, 8)), "which axis"),
+        ("a.npy", npy(SAMPLES)[:-8], "cut short"),
+        ("a.npy", npy(SAMPLES) * 2, "more bytes follow"),
+        ("a.npz", b"PK", "Unzip"),
+        ("a.mat", b"MATLAB 5.0", "cannot be read as a MATLAB file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(name, data, message, tmp_path):
+    refused(write(tmp_path / name, data), message)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+@pytest.mark.parametrize("shape", [(1, 64), (64, 1)])
+def test_a_mat_that_says_7_0_and_is_hdf5(shape, options, tmp_path):
+    assert_holds(rffm.open_recording(write_mat73(tmp_path / "a.mat", {"x": SAMPLES.reshape(shape)}, **options)))
+
+
+@pytest.mark.parametrize("options", [{}, {"do_compression": True}, {"format": "4"}])
+def test_an_older_mat(options, tmp_path):
+    path = tmp_path / "a.mat"
+    scipy.io.savemat(path, {"x": SAMPLES, "y": SAMPLES[:9, None].astype(complex), "fs": 1e6, "note": "a"}, **options)
+    refused(path, "2 recordings .*x; y")
+    assert_holds(rffm.open_recording(path, member="x"))
+    x, y = find_recordings([path])
+    assert_holds(y, SAMPLES[:9])
+    assert (x.group, x.sample_rate) == (y.group, None)
+
+
+def test_a_mat_with_other_shapes(tmp_path, monkeypatch):
+    path = tmp_path / "a.mat"
+    refused(write_mat73(path, {}), "no complex vector")
+    refused(write_mat73(path, {"m": SAMPLES.reshape(8, 8)}), "which axis of m")
+    scipy.io.savemat(path, {"x": SAMPLES, "m": SAMPLES.reshape(8, 8)})
+    with pytest.warns(RecordingWarning, match="axis of m"):
+        assert_holds(rffm.open_recording(path))
+    monkeypatch.setattr(limits, "EXPANDED_BYTES", 99)
+    refused(path, "-v7.3")

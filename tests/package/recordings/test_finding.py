@@ -1,0 +1,60 @@
+import gzip
+import resource
+
+import pytest
+
+import rffm
+from rffm.recordings import find_recordings
+from tests.package.recordings.writers import INT16, chunk, fmt, riff, write, write_sigmf
+
+
+def types(*arguments, **options):
+    return [(found.path.name, found.datatype.name) for found in find_recordings(*arguments, **options)]
+
+
+def test_a_folder_gives_each_capture_once(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in "README.md", ".DS_Store", "._a.cu8", "a.cu8", "deep/b.data", "c.raw":
+        write(tmp_path / name, bytes(8))
+    write_sigmf(tmp_path / "c", bytes(8))
+    write_sigmf(tmp_path / "d", bytes(8), dataset="other.bin")
+    write(tmp_path / "e.bin", riff(fmt(), chunk(b"data", INT16)))
+    (tmp_path / "link.cu8").symlink_to(tmp_path / "a.cu8")
+    (tmp_path / "deep" / "loop").symlink_to(tmp_path)
+    own = {"a.cu8": "cu8", "c.sigmf-data": "ci8", "other.bin": "ci8", "e.bin": "ci16_le"}
+    expected = own | {"b.data": "cu16_le", "c.raw": "cu16_le"}
+    assert sorted(types([tmp_path, tmp_path / "deep"], "cu16_le")) == sorted(expected.items())
+    assert dict(types([tmp_path], "cu16_le", force=True)) == dict.fromkeys(expected, "cu16_le") | {"e.bin": "ci16_le"}
+
+
+def test_globs(tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in "README", "a.cu8", "b[1].cs8", "deep/c.cu8", "d.xyz":
+        write(tmp_path / name, bytes(8))
+    assert types([tmp_path / "**" / "*.cu8"]) == [("a.cu8", "cu8"), ("c.cu8", "cu8")]
+    assert types(tmp_path / "b[1].cs8") == [("b[1].cs8", "ci8")]
+    assert len(types([f"{tmp_path}/*"])) == 3
+    assert types([tmp_path / "*.xyz"], "ci8") == [("d.xyz", "ci8")]
+
+
+def test_all_unreadable_files_are_listed(tmp_path):
+    (tmp_path / "empty").mkdir()
+    for name in "a.bin", "b.wav", "c.cu8":
+        write(tmp_path / name, bytes(8))
+    write(tmp_path / "d.cu8.gz", gzip.compress(bytes(8)))
+    (tmp_path / "e.cu8").symlink_to(tmp_path / "gone")
+    with pytest.raises(rffm.RecordingError) as caught:
+        find_recordings([tmp_path, tmp_path / "missing", tmp_path / "empty", tmp_path / "*.cf32"])
+    named = [line.split(": ")[0].removeprefix(f"{tmp_path}/") for line in str(caught.value).splitlines()]
+    assert named == ["*.cf32", "a.bin", "b.wav", "d.cu8.gz", "e.cu8", "empty", "missing"]
+
+
+def test_many_files_stay_within_the_limit_of_open_files(tmp_path):
+    for number in range(400):
+        write(tmp_path / f"{number}.cf32", b"\0\0\0\x3f\0\0\0\0")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert sum(recording.read()[0] for recording in find_recordings([tmp_path])) == 200
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -1,0 +1,200 @@
+import gc
+import gzip
+import json
+import tarfile
+import tempfile
+import zipfile
+
+import numpy as np
+import pytest
+
+import rffm
+from rffm.recordings import RecordingWarning, find_recordings, limits, storage
+from tests.package.recordings.writers import (
+    INT16,
+    PAIRS,
+    SAMPLES,
+    assert_holds,
+    refused,
+    sigmf_meta,
+    tar,
+    write,
+    write_sigmf,
+)
+
+INT8 = PAIRS.astype("i1").tobytes()
+WIDE = [f"c{number}_{order}" for number in ("i16", "u16", "i32", "u32", "f32", "f64") for order in ("le", "be")]
+
+
+@pytest.mark.parametrize("datatype", ["cu8", "ci8", *WIDE])
+def test_every_datatype(datatype, tmp_path):
+    kind, bits = datatype[1], int(datatype[2:4])
+    values = PAIRS / 128 if kind == "f" else (PAIRS + 128 * (kind == "u")) << (bits - 8)
+    data = values.astype(f"{'>' if datatype.endswith('be') else '<'}{kind}{bits // 8}").tobytes()
+    path = write_sigmf(tmp_path / "a", data, [{"sample_start": 0, "frequency": 0}], datatype=datatype, sample_rate=1e6)
+    recording = rffm.open_recording(path)
+    assert_holds(recording)
+    assert (recording.datatype.name, recording.sample_rate, recording.center_frequency) == (datatype, 1e6, 0)
+    assert recording.origins == ("SigMF metadata",) * 3
+
+
+def test_an_archive_that_the_sigmf_library_wrote(tmp_path):
+    sigmf = pytest.importorskip("sigmf")
+    source = sigmf.fromfile(str(write_sigmf(tmp_path / "a", INT16, [{"sample_start": 0}], datatype="ci16_le")))
+    source.archive(str(tmp_path / "b.sigmf"))
+    assert_holds(rffm.open_recording(tmp_path / "b.sigmf"), source.read_samples())
+
+
+def test_headers_between_captures_are_no_samples(tmp_path):
+    captures = [
+        {"sample_start": 100, "frequency": 1e6, "header_bytes": 3},
+        {"sample_start": 110, "frequency": 2e6, "header_bytes": 1},
+        {"sample_start": 130},
+    ]
+    stored = (PAIRS * 256).astype(">i2").tobytes()
+    data = b"HHH" + stored[:40] + b"H" + stored[40:] + b"TT"
+    write_sigmf(tmp_path / "a", data, captures, datatype="ci16_be", offset=100, trailing_bytes=2, dataset="a.dat")
+    (recording,) = find_recordings([tmp_path])
+    assert_holds(recording)
+    assert_holds(rffm.open_recording(tmp_path / "a.dat"))
+    assert recording.captures == ((0, 10, 1e6), (10, 20, 2e6), (30, 34, None))
+
+
+def test_sdrangel_gives_lengths_and_no_starts(tmp_path):
+    captures = [{"length": 24, "frequency": 1e6, "datetime": 5}, {"length": 40, "frequency": 2e6}]
+    data = (PAIRS << 16).astype("<i4").tobytes()  # 24-bit values
+    recording = rffm.open_recording(write_sigmf(tmp_path / "a", data, captures, datatype="ci32_le", version="0.0.2"))
+    assert_holds(recording, SAMPLES / 256)
+    assert recording.captures == ((0, 24, 1e6), (24, 40, 2e6))
+
+
+def test_channels(tmp_path):
+    path = write_sigmf(tmp_path / "a", INT8, num_channels=2)
+    refused(path, "2 recordings .*channel 0; channel 1.*channel=")
+    refused(path, "no such recording", channel=2)
+    assert_holds(rffm.open_recording(path, channel=1), SAMPLES[1::2])
+    first, second = find_recordings([tmp_path])
+    assert_holds(first, SAMPLES[::2])
+    assert first.group == second.group != rffm.open_recording(write_sigmf(tmp_path / "b", INT8)).group
+
+
+def test_annotations(tmp_path):
+    annotations = [
+        {"sample_start": 102, "sample_count": 4, "label": "FSK", "freq_lower_edge": -1e3, "freq_upper_edge": 2e3},
+        {"sample_start": 110, "comment": "to the end of its capture"},
+        {"sample_start": 160, "sample_count": 9, "label": 7},
+    ]
+    path = write_sigmf(tmp_path / "a", INT8, [{"sample_start": 100}, {"sample_start": 132}], annotations, offset=100)
+    with pytest.warns(RecordingWarning, match="1 of its annotations reach outside"):
+        recording = rffm.open_recording(path)
+    assert recording.annotations == ((2, 4, "FSK", 3e3), (10, 22, None, None), (60, 4, "7", None))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_metadata_as_people_save_it(encoding, tmp_path):
+    info = {"core:datatype": "ci8", "core:sample_rate": "2e6", "core:author": "Zoë"}
+    metadata = {"global": info, "captures": {"core:frequency": 5}, "annotations": [{}]}
+    text = json.dumps(metadata, indent="\t", ensure_ascii=False).replace("\n", "\r\n")
+    recording = rffm.open_recording(write(write_sigmf(tmp_path / "a", INT8), text.encode(encoding)))
+    assert (recording.sample_rate, recording.center_frequency, recording.annotations) == (2e6, 5, ())
+
+
+@pytest.mark.parametrize(("declared", "actual"), [("cf64_le", "cf32_le"), ("cf32_le", "cf64_le")])
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_wrong_float_type_is_noticed(declared, actual, rounded, tmp_path):
+    noise = np.random.default_rng(0).normal(size=256).view(complex)
+    samples = noise.astype("c8" if rounded else "c16").astype("<c8" if actual == "cf32_le" else "<c16")
+    path = write_sigmf(tmp_path / "a", samples.tobytes(), datatype=declared)
+    refused(path, "Give the right datatype")
+    assert_holds(rffm.open_recording(path, actual), samples.astype("c8"))
+    assert_holds(find_recordings([tmp_path], actual, force=True)[0], samples.astype("c8"))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        (b"{", "not JSON"),
+        (b"[" * 100_000, "not JSON"),
+        (b"<!DOCTYPE html>", "web page"),
+        (b'{"global": {}}', "core:datatype"),
+        (b'{"global": {"core:datatype": "cu8", "core:datatype": "ci8"}}', "twice"),
+        (sigmf_meta(datatype="ci16"), "no SigMF datatype"),
+        (sigmf_meta(datatype="ri16_le", num_channels=2), "real-valued"),
+        (sigmf_meta(sample_rate="2,048"), "core:sample_rate.*2,048"),
+        (sigmf_meta(num_channels=3), "each of 3 channels"),
+        (sigmf_meta(num_channels=10**9), "1024"),
+        (sigmf_meta(dataset="../b"), "same folder"),
+        (sigmf_meta(dataset="b.dat"), "b.dat, is missing"),
+        (sigmf_meta([{"sample_start": 65}]), "cut short"),
+        (sigmf_meta([], [{"sample_start": 65}]), "cut short"),
+        (sigmf_meta([{"sample_start": 9}, {"sample_start": 0}]), "not in order"),
+        (sigmf_meta([{"frequency": 1}, {"frequency": 2}]), "capture 1 has no core:sample_start"),
+        (sigmf_meta([{"sdrangel:sample_rate": 1}, {"sdrangel:sample_rate": 2}]), "different sample rates"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_metadata(metadata, message, tmp_path):
+    refused(write(write_sigmf(tmp_path / "a", INT8), metadata), message)
+
+
+def test_half_a_pair(tmp_path):
+    refused(write(tmp_path / "a.sigmf-data", INT8), "a.sigmf-meta, is missing")
+    refused(write(tmp_path / "b.sigmf-meta", sigmf_meta()), "b.sigmf-data, is missing")
+    refused(write(tmp_path / "c.sigmf", tar({"c.sigmf-meta": sigmf_meta()})), "c.sigmf-data, is missing")
+    refused(write(tmp_path / "d.sigmf", tar({"d.sigmf-data": INT8})), "metadata of d.sigmf-data is missing")
+
+
+MEMBERS = {
+    "x/x.sigmf-data": INT8,
+    "x/x.sigmf-meta": sigmf_meta(),
+    "x/._x.sigmf-meta": b"\0\5",
+    "../y.sigmf-meta": sigmf_meta(datatype="ci16_le"),
+    "../y.sigmf-data": INT16[:32],
+}
+
+
+def write_archive(path):
+    if path.suffix != ".zip":
+        return write(path, tar(MEMBERS, path.name.partition(".sigmf.")[2]))
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in MEMBERS.items():
+            archive.writestr(name, data)
+    return path
+
+
+@pytest.mark.parametrize("extension", [".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.zip"])
+def test_archives(extension, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    path = write_archive(tmp_path / f"a{extension}")
+    refused(path, "2 recordings .*member=")
+    assert_holds(rffm.open_recording(path, member="x"))
+    y, x = find_recordings([tmp_path])
+    assert_holds(y, SAMPLES[:8])
+    assert x.group != y.group
+    del x, y
+    storage.opened.cache_clear()
+    if list(tmp_path.iterdir()) != [path]:
+        gc.collect()  # a refusal's traceback holds the recordings in a cycle
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("extension", "size"), [(".sigmf", 600), (".sigmf", 2048), (".sigmf.gz", -6), (".sigmf.xz", 99), (".sigmf.zip", 99)]
+)
+def test_an_archive_that_is_cut_short(extension, size, tmp_path):
+    path = write_archive(tmp_path / f"a{extension}")
+    refused(write(path, path.read_bytes()[:size]), "cut short")
+
+
+def test_limits(tmp_path, monkeypatch):
+    with write_sigmf(tmp_path / "a", INT8).open("r+b") as file:
+        file.truncate(limits.METADATA_BYTES + 1)
+    refused(tmp_path / "a.sigmf-meta", "limit of 64 MiB")
+    for kind, message in (tarfile.REGTYPE, "limit of 4 GiB"), (tarfile.XHDTYPE, "limit of 64 MiB"):
+        header = tarfile.TarInfo("b.sigmf-data")
+        header.size, header.type = limits.EXPANDED_BYTES + 1, kind
+        refused(write(tmp_path / "b.sigmf.gz", gzip.compress(header.tobuf())), message)
+    monkeypatch.setattr(limits, "EXPANDED_BYTES", 200)
+    refused(write_archive(tmp_path / "c.sigmf.zip"), "expands to more")
+    monkeypatch.setattr(limits, "ARCHIVE_MEMBERS", 4)
+    refused(write_archive(tmp_path / "c.sigmf"), "limit of 4 members")
