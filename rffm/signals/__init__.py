@@ -1,5 +1,7 @@
-"""Generated waveforms."""
+"""Generated waveforms, and the impairments of a channel, which also serve as augmentation."""
 
-from rffm.signals.modulations import MODULATIONS, draws_needed, generate
+from rffm.signals.channel import impair
+from rffm.signals.generation import Signals, describe, generate
+from rffm.signals.modulations import MODULATIONS, RADIOML_2016, RADIOML_2018, SYNONYMS
 
-__all__ = ["MODULATIONS", "draws_needed", "generate"]
+__all__ = ["MODULATIONS", "RADIOML_2016", "RADIOML_2018", "SYNONYMS", "Signals", "describe", "generate", "impair"]

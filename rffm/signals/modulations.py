@@ -1,72 +1,90 @@
-"""A few digital modulations, with a carrier offset and noise."""
+"""Every modulation: its family, and the ranges that an example draws its settings from."""
 
-import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-SAMPLES_PER_SYMBOL = (8, 16, 32)
-ROLL_OFF = 0.35
-MAX_CARRIER_OFFSET = 0.02  # cycles a sample
-SNR_DB = (10, 30)
-SPAN = 8  # symbols that are generated and dropped at each end, where the pulse wraps around
+from rffm.errors import RffmError
+from rffm.signals import waveforms
+from rffm.signals.constellations import Points, apsk, ask, levels, psk, qam
+from rffm.signals.pulses import GAUSSIAN_RAMP, RAMP, ROLL_OFFS
+
+Family = Callable[[waveforms.Rows], Tensor]
 
 
-def _psk(order: int) -> Tensor:
-    return torch.exp(2j * math.pi * torch.arange(order) / order)
+class Modulation(NamedTuple):
+    family: Family
+    samples_per_symbol: tuple[float, float]
+    points: Points = (0,)  # their number divides 256
+    pulses: range = range(1)
+    depth: tuple[float, float] = (1, 1)
+    burst: bool = False
 
 
-_LEVELS = torch.tensor([-3.0, -1.0, 1.0, 3.0])
+def _linear(points: Points, family: Family = waveforms.linear) -> Modulation:
+    return Modulation(family, (3, 16), points, range(len(ROLL_OFFS)))
 
-# The symbols of each modulation. Those of an FSK are its frequencies, in half cycles a symbol.
-MODULATIONS = {
-    "OOK": torch.tensor([0j, 1]),
-    "BPSK": _psk(2),
-    "QPSK": _psk(4),
-    "8PSK": _psk(8),
-    "16QAM": (_LEVELS[:, None] + 1j * _LEVELS).flatten(),
-    "2FSK": torch.tensor([-1 + 0j, 1]),
-    "4FSK": _LEVELS + 0j,
+
+def _keyed(order: int, index: float, pulse: int) -> Modulation:
+    fewest = max(4, 2 * order * index)  # the tones then fill half of the band at most
+    turns = tuple(level * index / 2 for level in levels(order))
+    return Modulation(waveforms.frequency_keyed, (fewest, 4 * fewest), turns, range(pulse, pulse + 1))
+
+
+def _ofdm(size: int) -> Modulation:
+    length = size * (1 + waveforms.OFDM_PREFIX)
+    return Modulation(partial(waveforms.ofdm, size=size), (1.25 * length, 4 * length), qam(16))
+
+
+_KEYINGS = {"FSK": (1, RAMP), "GFSK": (1, GAUSSIAN_RAMP), "MSK": (0.5, RAMP), "GMSK": (0.5, GAUSSIAN_RAMP)}
+
+TABLE = {
+    "OOK": _linear(ask(2)),
+    **{f"{order}ASK": _linear(ask(order)) for order in (4, 8)},
+    "PAM4": _linear(levels(4)),
+    "BPSK": _linear(psk(2)),
+    "QPSK": _linear(psk(4)),
+    "OQPSK": _linear(psk(4), waveforms.staggered),
+    **{f"{order}PSK": _linear(psk(order)) for order in (8, 16, 32)},
+    **{f"{order}APSK": _linear(apsk(order)) for order in (16, 32, 64, 128)},
+    **{f"{order}QAM": _linear(qam(order)) for order in (16, 32, 64, 128, 256)},
+    **{
+        name if order == 2 and name != "FSK" else f"{order}{name}": _keyed(order, *keying)
+        for name, keying in _KEYINGS.items()
+        for order in (2, 4, 8)
+    },
+    "AM-SSB-WC": Modulation(waveforms.single_sideband, (8, 32), depth=(0.3, 0.7)),
+    "AM-SSB-SC": Modulation(waveforms.single_sideband, (8, 32)),
+    "AM-DSB-WC": Modulation(waveforms.double_sideband, (8, 32), depth=(0.2, 0.3)),
+    "AM-DSB-SC": Modulation(waveforms.double_sideband, (8, 32)),
+    "FM": Modulation(waveforms.frequency_modulated, (16, 64), depth=(0.3, 1)),
+    "WBFM": Modulation(waveforms.frequency_modulated, (48, 192), depth=(2, 4)),
+    **{f"OFDM-{size}": _ofdm(size) for size in (64, 256)},
+    "LFM": Modulation(waveforms.chirp, (128, 1024), depth=(32, 96)),
+    "LFM-TRIANGLE": Modulation(partial(waveforms.chirp, alternating=True), (128, 1024), depth=(32, 96)),
+    "CSS": Modulation(waveforms.chirp, (160, 1024), tuple(chip / 128 for chip in range(128)), depth=(128, 128)),
 }
-_SYMBOLS = torch.stack([symbols.repeat(16 // len(symbols)) for symbols in MODULATIONS.values()])
-_IS_FSK = torch.tensor([name.endswith("FSK") for name in MODULATIONS])
+TABLE |= {f"BURST-{name}": TABLE[name]._replace(burst=True) for name in ("OOK", "QPSK", "GFSK", "OFDM-64", "LFM")}
+
+# RadioML 2016's names for waveforms that the table already has.
+SYNONYMS = {"QAM16": "16QAM", "QAM64": "64QAM", "CPFSK": "MSK", "AM-DSB": "AM-DSB-WC", "AM-SSB": "AM-SSB-SC"}
+TABLE |= {synonym: TABLE[name] for synonym, name in SYNONYMS.items()}
+
+MODULATIONS = tuple(TABLE)
+RADIOML_2016 = ("8PSK", "AM-DSB", "AM-SSB", "BPSK", "CPFSK", "GFSK", "PAM4", "QAM16", "QAM64", "QPSK", "WBFM")
+RADIOML_2018 = (
+    *("OOK", "4ASK", "8ASK", "BPSK", "QPSK", "8PSK", "16PSK", "32PSK", "16APSK", "32APSK", "64APSK", "128APSK"),
+    *("16QAM", "32QAM", "64QAM", "128QAM", "256QAM", "AM-SSB-WC", "AM-SSB-SC", "AM-DSB-WC", "AM-DSB-SC"),
+    *("FM", "GMSK", "OQPSK"),
+)
 
 
-def _padded(samples: int) -> int:
-    longest = max(SAMPLES_PER_SYMBOL)
-    return (math.ceil(samples / longest) + 2 * SPAN) * longest
-
-
-def draws_needed(samples: int) -> int:
-    return 6 + _padded(samples) // min(SAMPLES_PER_SYMBOL) + 2 * samples
-
-
-def generate(draws: Tensor, samples: int) -> Tensor:
-    """(B, samples) complex64, of unit signal power. Row j depends only on row j of `draws`, uniform in [0, 1)."""
-    length = _padded(samples)
-    settings, data, noise = draws.split([6, length // min(SAMPLES_PER_SYMBOL), 2 * samples], dim=1)
-    kind, rate, timing, offset, phase, snr = settings.T[..., None]  # each (B, 1)
-    kind = (kind * len(MODULATIONS)).long()
-    per_symbol = torch.tensor(SAMPLES_PER_SYMBOL)[(rate * len(SAMPLES_PER_SYMBOL)).long()]
-
-    time = torch.arange(length) + (timing * per_symbol).long()
-    held = _SYMBOLS[kind, (data * 16).long()].gather(1, (time // per_symbol) % data.shape[1])
-    pulses = torch.where(time % per_symbol == 0, held, 0)
-    shaped = torch.fft.ifft(torch.fft.fft(pulses) * _root_raised_cosine(torch.fft.fftfreq(length) * per_symbol))
-    swept = _phasor((held.real / (2 * per_symbol)).cumsum(1))
-    signal = torch.where(_IS_FSK[kind], swept, shaped)[:, SPAN * max(SAMPLES_PER_SYMBOL) :][:, :samples]
-
-    power = torch.view_as_real(signal).square().sum(2).mean(1, keepdim=True).clamp_min(1e-12)
-    carrier = _phasor((2 * offset - 1) * MAX_CARRIER_OFFSET * torch.arange(samples) + phase)
-    noise_power = 10 ** (-(SNR_DB[0] + snr * (SNR_DB[1] - SNR_DB[0])) / 10)
-    radius, angle = noise.chunk(2, dim=1)  # Box and Muller
-    return signal * power.rsqrt() * carrier + (-noise_power * torch.log1p(-radius)).sqrt() * _phasor(angle)
-
-
-def _phasor(cycles: Tensor) -> Tensor:
-    return torch.complex((2 * math.pi * cycles).cos(), (2 * math.pi * cycles).sin())
-
-
-def _root_raised_cosine(frequency: Tensor) -> Tensor:
-    """The pulse's spectrum, at frequencies in cycles a symbol."""
-    return (math.pi / 2 * ((frequency.abs() - (1 - ROLL_OFF) / 2) / ROLL_OFF).clamp(0, 1)).cos()
+def look_up(names: Sequence[str]) -> list[Modulation]:
+    known = f"The modulations are {', '.join(MODULATIONS)}"
+    if isinstance(names, str) or not len(names):
+        raise RffmError(f"give a list of one or more modulations, not {names!r}. {known}")
+    if unknown := [repr(name) for name in names if name not in TABLE]:
+        raise RffmError(f"there is no modulation named {', '.join(unknown)}. {known}")
+    return [TABLE[name] for name in names]

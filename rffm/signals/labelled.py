@@ -1,0 +1,104 @@
+"""A folder of labelled examples, as SigMF."""
+
+import hashlib
+import itertools
+import json
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from rffm.config.impairments import Impairments
+from rffm.errors import RffmError
+from rffm.signals.generation import generate
+from rffm.signals.modulations import MODULATIONS, RADIOML_2016, RADIOML_2018, SYNONYMS, look_up
+
+# A classifier could not tell a synonym from its twin.
+GROUPS = {
+    "all": tuple(name for name in MODULATIONS if name not in SYNONYMS),
+    "radioml2016": RADIOML_2016,
+    "radioml2018": RADIOML_2018,
+}
+FEWEST_FILES = 10  # so that whole recordings can be held out
+FILE_EXAMPLES = 20_000  # keeps a file's metadata to a few MB
+BATCH_SAMPLES = 2**22
+SAMPLE_BYTES = 8
+
+
+def write_labelled(
+    out: Path, classes: Sequence[str], snrs: Sequence[float], count: int, length: int, seed: int, channel: Impairments
+) -> int:
+    """Write `count` examples of each class at each SNR, and return their number. Every file holds every pair alike."""
+    names = list(dict.fromkeys(name for entry in classes for name in GROUPS.get(entry, [entry])))
+    look_up(names)
+    channels = {snr: _with_noise(channel, snr) for snr in snrs}
+    pairs = len(names) * len(channels)
+    per_file = max(1, min(count // FEWEST_FILES, FILE_EXAMPLES // pairs))
+    try:
+        _claim(out, pairs * count * length * SAMPLE_BYTES)
+        for number, first in enumerate(range(0, count, per_file)):
+            indices = torch.arange(first, min(first + per_file, count))
+            labels: list[tuple[str, float]] = []
+            with (out / f"synth-{number:05}.sigmf-data").open("xb") as file:
+                for name, snr in itertools.product(names, channels):
+                    file.writelines(_examples(name, indices + _first_seed(seed, name, snr), length, channels[snr]))
+                    labels += [(name, snr)] * len(indices)
+            with (out / f"synth-{number:05}.sigmf-meta").open("x") as text:  # last, so it never promises absent data
+                json.dump(_metadata(labels, length, names, seed, channel), text, indent=1)
+    except OSError as error:
+        raise RffmError(f"cannot write to {out}: {error.strerror or error}") from error
+    return pairs * count
+
+
+def _with_noise(channel: Impairments, snr: float) -> Impairments:
+    try:
+        return Impairments.model_validate(dict(channel) | {"snr_db": None if snr == math.inf else snr})
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise RffmError(f"an SNR of {snr:g} dB is not possible: {cause}") from error
+
+
+def _claim(out: Path, size: int) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise RffmError(f"{out} exists and is not an empty folder: choose a new one, since nothing is overwritten")
+    free = shutil.disk_usage(next(folder for folder in (out, *out.absolute().parents) if folder.exists())).free
+    if size > free:
+        raise RffmError(f"the examples need {size / 1e9:,.1f} GB and {out} has room for {free / 1e9:,.1f} GB")
+    out.mkdir(parents=True, exist_ok=True)
+
+
+def _first_seed(seed: int, name: str, snr: float) -> int:
+    """Hashed, so that sets written with neighbouring seeds share no example."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {name} {float(snr)}".encode(), digest_size=8).digest()) >> 2
+
+
+def _examples(name: str, seeds: torch.Tensor, length: int, channel: Impairments) -> Iterator[bytes]:
+    for batch in seeds.split(max(1, BATCH_SAMPLES // length)):
+        yield generate(batch, length, [name], channel).samples.numpy().astype("<c8", copy=False).tobytes()
+
+
+def _metadata(
+    labels: list[tuple[str, float]], length: int, names: list[str], seed: int, channel: Impairments
+) -> dict[str, Any]:
+    return {
+        "global": {
+            "core:datatype": "cf32_le",
+            "core:version": "1.2.0",
+            "core:recorder": "rffm synth",
+            "core:description": "Generated examples, each a capture with one annotation.",
+            "core:extensions": [{"name": "rffm", "version": "1.0.0", "optional": True}],
+            "rffm:classes": names,
+            "rffm:seed": seed,
+            "rffm:impairments": channel.model_dump(exclude={"snr_db"}, exclude_none=True),
+        },
+        "captures": [{"core:sample_start": index * length} for index in range(len(labels))],
+        "annotations": [
+            {"core:sample_start": index * length, "core:sample_count": length, "core:label": name}
+            | ({"rffm:snr_db": snr} if math.isfinite(snr) else {})
+            for index, (name, snr) in enumerate(labels)
+        ],
+    }

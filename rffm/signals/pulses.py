@@ -1,0 +1,69 @@
+"""Pulse shaping and resampling, which are one sum: of values, each times a pulse that is centred on it.
+
+Between two values that sum is close to a polynomial (Farrow's structure). One small matrix product at the rate of the
+values gives its coefficients, so a sample costs a few steps of Horner's rule, at any rate and timing.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+TAPS = 16  # the values that a pulse spans
+LEAD = TAPS // 2 - 1  # the value that position 0 is centred on
+DEGREE = 5
+ROLL_OFFS = (0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
+GAUSSIAN_BT = 0.35
+KAISER_BETA = 6.0
+
+# Pulses are named by their place in the table. Those before SINC are the root raised cosines of ROLL_OFFS.
+SINC, RAMP, GAUSSIAN_RAMP = range(len(ROLL_OFFS), len(ROLL_OFFS) + 3)
+
+
+def _root_raised_cosine(time: Tensor, roll_off: float) -> Tensor:
+    """In a form without the usual one's 0 / 0."""
+    flank = roll_off * time
+    early, late = (torch.sinc(flank + side) * (math.pi * (time + side)).cos() for side in (-0.25, 0.25))
+    return (1 - roll_off) * torch.sinc((1 - roll_off) * time) + roll_off * (early + late)
+
+
+def _windowed_sinc(time: Tensor) -> Tensor:
+    window = torch.i0(KAISER_BETA * (1 - (2 * time / TAPS) ** 2).sqrt())
+    return torch.sinc(time) * window / torch.i0(time.new_tensor(KAISER_BETA))
+
+
+def _gaussian_ramp(time: Tensor) -> Tensor:
+    """A triangle through a Gaussian filter. A triangle is the second difference of |t| / 2."""
+    width = math.sqrt(2 * math.log(2)) / (2 * math.pi * GAUSSIAN_BT)
+    corners = (torch.stack([time - 1, time, time + 1]) / width).double()
+    rounded = width / 2 * (corners * corners.erf() + (-(corners**2)).exp() / math.sqrt(math.pi))
+    return rounded[0] - 2 * rounded[1] + rounded[2]
+
+
+@functools.cache
+def _polynomials(device: torch.device) -> Tensor:
+    """(pulses, DEGREE + 1, TAPS), highest power first, fitted at Chebyshev's nodes."""
+    nodes = torch.linspace(0, math.pi, 64, dtype=torch.float64).cos() / 2
+    time = (nodes[:, None] + 0.5 + LEAD - torch.arange(TAPS)).clamp(-TAPS / 2, TAPS / 2)
+    pulses = [_root_raised_cosine(time, roll_off) for roll_off in ROLL_OFFS]
+    pulses += [_windowed_sinc(time), (1 - time.abs()).clamp_min(0), _gaussian_ramp(time)]
+    return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float().to(device)
+
+
+def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
+    """(C, B, S) from (C, B, K) real values, at (B, S) float64 positions from 0 to under K - TAPS + 1.
+
+    `pulse` is one for all rows, or one for each.
+    """
+    planes, rows, count = values.shape
+    windows = values.unfold(2, count - TAPS + 1, 1).contiguous()  # (C, B, TAPS, intervals)
+    with torch.autocast(values.device.type, enabled=False):
+        terms = _polynomials(values.device)[pulse].expand(planes, rows, -1, -1).contiguous() @ windows
+
+    interval, offset = position.long().expand(planes, -1, -1), position.frac().float().sub_(0.5)
+    highest, *lower = terms.unbind(2)
+    total = highest.gather(2, interval)
+    for term in lower:
+        total.mul_(offset).add_(term.gather(2, interval))
+    return total
