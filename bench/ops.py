@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,7 +53,7 @@ def measure(op: Op, config: rffm.Config, seconds: float) -> dict[str, Any]:
         "reference": lambda: reference,
         "compiled": lambda: torch.compile(reference, fullgraph=True, dynamic=False),
         "sdpa": lambda: sdpa if op.name == "causal_attention" else None,
-        "liger": lambda: liger(op.name) if runtime.device.type == "cuda" else None,
+        "liger": lambda: liger(op.name) if runtime.device.type == "cuda" and find_spec("liger_kernel") else None,
     }
     calls, found = {}, {}
     for name, build in runners.items():

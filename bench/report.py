@@ -4,6 +4,7 @@ It needs no network. Each command is a process of its own with a deadline, and t
 crash or a hang costs only its own results. With no GPU it rehearses the same commands at toy size.
 """
 
+import importlib.util
 import json
 import os
 import shlex
@@ -23,6 +24,7 @@ import typer
 from bench.harness import machine
 
 SECTION_SECONDS = 510
+NEEDED = ("pydantic", "lazy_loader", "safetensors", "transformers", "pytest", "xdist", "hypothesis")
 ROOT = Path(__file__).parents[1]
 TOY = " ".join(
     f"--set={x}"
@@ -35,22 +37,31 @@ class Section(NamedTuple):
     timed: list[str]  # run one after another; {out} is a JSON file to collect
 
 
-def step_section(workloads: list[str], peers: list[str], options: str) -> Section:
-    """Peers compile side by side. Ours does so alone, since it times its candidates as it goes."""
+def step_section(workloads: list[str], peers: list[str], options: str, together: int = 4) -> Section:
+    """Peers compile side by side. Ours does so alone, since it times its candidates as it goes.
+
+    At most `together` peers share the GPU's memory with ours.
+    """
     compiled = [peer for peer in peers if "compiled" in peer]
-    runs = " ".join(f"--run={name}" for name in ["rffm", *peers])
+    runs = [" --run=".join(["--run=rffm", *peers[i : i + together]]) for i in range(0, len(peers), together)]
     return Section(
         [f"-m bench.step {workload} --run={peer} --seconds=0 {options}" for workload in workloads for peer in compiled],
-        [f"-m bench.step {workload} {runs} --seconds=3 {options} --out={{out}}" for workload in workloads],
+        [
+            f"-m bench.step {workload} {run} --seconds=3 {options} --out={{out}}"
+            for workload in workloads
+            for run in runs
+        ],
     )
 
 
 def sections(device: torch.device) -> dict[str, Section]:
+    one_step = "--set=train.steps=1 --set=data.validation_share=0"
     workers = min(12, os.cpu_count() or 1)
     if device.type == "cuda":
         arch = "".join(map(str, torch.cuda.get_device_capability(device)))
-        warm, size, selection = [f"-m bench.gpu_code --arch={arch}"], "", "triton and not kernel_compiles"
-        few, peers = "--set=data.batch_size=32", ["eager", "compiled", "compiled+graphs", "liger"]
+        warm, size, selection = [f"-m bench.gpu_code --arch={arch}"], "", "triton or fused or candidate or test_tuning"
+        few, peers = "--set=data.batch_size=32", ["eager", "compiled", "compiled+graphs"]
+        peers += ["liger"] if importlib.util.find_spec("liger_kernel") else []
         main, masks = ["small:256x256", "small:64x1024"], ["small:256x256:no-metadata", "small:256x256:ragged"]
         short, base, ops = ["small:16x256", "mini:32x64"], "base:8x1024", ""
     else:
@@ -64,9 +75,10 @@ def sections(device: torch.device) -> dict[str, Section]:
         "step": step_section(main, peers, size),
         "ops": Section([], [f"-m bench.ops {ops} {size} --out={{out}}"]),
         "profile": Section([], [f"-m bench.profile {workload} {size} --out={{out}}" for workload in main]),
+        "start": Section([], [f"-m rffm pretrain --config=small {one_step} {size} --out={{out}}.run"] * 2),
         "masks": step_section(masks, peers, size),
         "short": step_section(short, peers, size),
-        "base": step_section([base], peers, size),
+        "base": step_section([base], peers, size, together=2),
     }
 
 
@@ -116,11 +128,13 @@ def write_report(plan: dict[str, Section], path: Path, device: torch.device, sec
 
 def main(
     names: Annotated[
-        list[str] | None, typer.Argument(help="tests, training, step, ops, profile, masks, short or base.")
+        list[str] | None, typer.Argument(help="tests, training, step, ops, profile, start, masks, short or base.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="By default bench/results/CARD.json.")] = None,
 ) -> None:
     """Run the sections that are named, or all of them. Each ends within nine minutes."""
+    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+        sys.exit(f"Install these first, from wheels where there is no network: {', '.join(missing)}")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     plan, card = sections(device), machine(device)["device"].lower().replace(" ", "-")
     if unknown := set(names or []) - plan.keys():

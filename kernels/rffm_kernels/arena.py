@@ -7,6 +7,7 @@ on page faults. Like a GPU's caching allocator, the arena keeps what it has mapp
 import bisect
 import math
 import mmap
+import os
 import threading
 import weakref
 from collections import deque
@@ -53,6 +54,8 @@ class Region:
 
 _regions: list[Region] = []
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -75,6 +78,7 @@ def _take(size: int) -> np.ndarray:
         for region in _regions:
             if (block := region.take(size)) is not None:
                 return block
+        _regions[:] = [region for region in _regions if region.free != [(0, len(region.map))]]  # idle and too small
         try:
             _regions.append(Region(max(REGION, size)))
         except OSError as error:

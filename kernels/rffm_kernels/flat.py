@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rffm_kernels.ops.registration import opaque
+
 ROW = 1024
 
 
@@ -35,16 +37,16 @@ class Layout:
         """Copy the tensors into the buffer, with zeros for None."""
         present = [(x, start) for x, start in zip(tensors, self.starts, strict=False) if x is not None]
         with torch.no_grad():
-            _gather([x for x, _ in present], [start for _, start in present], buffer)
+            _opaque_gather([x for x, _ in present], [start for _, start in present], buffer)
 
 
 def independent(view: Tensor) -> Tensor:
     """The same memory under a storage of its own: saving or copying it takes only its part, and the compiler and
     safetensors see no alias."""
-    return torch.from_dlpack(view)
+    with torch.cuda.device_of(view):
+        return torch.from_dlpack(view)
 
 
-@torch.library.custom_op("rffm::_gather", mutates_args=["buffer"])  # opaque, or the compiler makes a kernel of each
 def _gather(tensors: list[Tensor], starts: list[int], buffer: Tensor) -> None:
     ends = [0, *(start + x.numel() for x, start in zip(tensors, starts, strict=True))]
     gaps = [start - end for start, end in zip([*starts, buffer.numel()], ends, strict=True)]
@@ -53,3 +55,6 @@ def _gather(tensors: list[Tensor], starts: list[int], buffer: Tensor) -> None:
         pieces += [zeros[gap]] if gap else []
         pieces += [] if tensor is None else [tensor.flatten()]
     torch.cat(pieces or [zeros[0]], out=buffer.view(-1))
+
+
+_opaque_gather = opaque(_gather, lambda *_: None, mutates=["buffer"])  # or the compiler makes a kernel of each copy

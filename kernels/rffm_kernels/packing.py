@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rffm_kernels.ops.registration import computed_once
+
 
 class Packing(NamedTuple):
     """Where the valid tokens of a padded batch go. Rows past the last of them are filler."""
@@ -19,7 +21,7 @@ class Packing(NamedTuple):
         places = torch.argsort((~mask).flatten().byte(), stable=True)[:capacity]
         offsets = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0)).int()
         torch._assert_async(offsets[-1] <= places.shape[0], "the mask has more valid tokens than were counted")
-        return cls(mask, places, offsets)
+        return cls(mask, places, computed_once(offsets))
 
     @property
     def max_length(self) -> int:

@@ -8,7 +8,7 @@ SQUARES_WIDTH = 64  # a fused block sums squares over this many columns at a tim
 
 
 class Stream(NamedTuple):
-    """A block leaves the next one whatever makes its norm cheapest."""
+    """A block leaves the next one whatever makes its norm cheapest. To change a stream, make a new `Stream(x)`."""
 
     residual: Tensor  # (T, D)
     update: Tensor | None = None  # (T, D), still to be added: the norm adds it as it reads

@@ -71,10 +71,10 @@ def _rows(draw: Draw, rows: int, width: int) -> tuple:
     return (draw.constant(rows, width),)
 
 
-def _adamw(draw: Draw, rows: int, width: int, max_norm: float = 1.0, proceed: bool = True) -> tuple:
+def _adamw(draw: Draw, rows: int, width: int, max_norm: float = 1.0, proceed: bool = True, frozen: int = 3) -> tuple:
     parameters, gradients, means, roots = (draw.constant(rows, width) for _ in range(4))
     steps, owners = draw.tensor([0.0, 3.0, 700.0, 5.0]), torch.arange(rows, device=draw.device) * 4 // max(rows, 4)
-    settings = draw.tensor([[i != 3, 0.3 / (1 + i), 0.9, 0.99, 1e-2, 0.5] for i in range(4)], torch.float64)
+    settings = draw.tensor([[i != frozen, 0.3 / (1 + i), 0.9, 0.99, 1e-2, 0.5] for i in range(4)], torch.float64)
     scalars = draw.tensor(max_norm), draw.tensor(proceed)
     return parameters, gradients, means, roots.square() + 0.1, steps, owners, settings, *scalars
 
@@ -208,7 +208,7 @@ _OPS = [
             "one": (1, 1),
             "empty": (0, 8),
         },
-        lambda s, lengths, _: (sum(lengths), s.row),
+        lambda s, lengths, filler: (sum(lengths), s.row, 1.0, True, 3 if filler else -1),
         always_float32=(4, 7),
     ),
     Op(

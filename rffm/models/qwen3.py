@@ -90,6 +90,7 @@ class Qwen3Backbone(nn.Module):
         packing = Packing.of(tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask, capacity)
         rope = rope_tables(packing.positions, self.head_width)
         stream = Stream(packing.pack(tokens))
+        hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers)
         for layer in self.layers:
             if self.recompute and torch.is_grad_enabled():
                 stream = checkpoint(
@@ -97,6 +98,8 @@ class Qwen3Backbone(nn.Module):
                 )
             else:
                 stream = layer(stream, packing, rope, self.backend)
+            if hooked:  # a hook may change the residual, and not know to change its squares
+                stream = Stream(stream.residual, stream.update)
         return packing.unpack(add_rms_norm(stream.residual, stream.update, self.norm(), backend=self.backend)[0])
 
 

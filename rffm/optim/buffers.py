@@ -4,6 +4,7 @@ The tensors that users see are parts of these buffers. One that is replaced, by 
 state, is copied in before the next step.
 """
 
+import itertools
 from collections.abc import Collection
 
 import torch
@@ -17,7 +18,7 @@ from rffm_kernels.flat import independent
 
 class Buffers:
     def __init__(self, named: dict[str, nn.Parameter], optimizer: torch.optim.Optimizer) -> None:
-        self.signature = signature(named)
+        self._signature = _signature(named)
         dtypes = {x.dtype for x in named.values() if x.requires_grad} or {next(iter(named.values())).dtype}
         if len(dtypes) > 1 or next(iter(dtypes)).is_complex:
             raise RffmError(f"the parameters to train must share one real type, and have {', '.join(map(str, dtypes))}")
@@ -29,18 +30,27 @@ class Buffers:
         self.weights, self.gradients = layout.zeros(), layout.zeros()
         self._weights, self._gradients = layout.views(self.weights), layout.views(self.gradients)
         self.state: tuple[Tensor, ...] = ()
+        self._state: list[tuple[Tensor, ...]] = []
         if type(optimizer) is AdamW:
             self.state = layout.zeros(), layout.zeros(), torch.zeros(len(self.names), device=layout.device)
             steps = [independent(step) for step in self.state[2]]
             self._state = list(zip(*map(layout.views, self.state[:2]), steps, strict=True))
+        self._places = [*self._weights, *self._gradients, *itertools.chain(*self._state)]
+        self._addresses = [place.data_ptr() for place in self._places]
         for tensor in layout.owners, self.weights, self.gradients, *self.state:
             torch._dynamo.mark_static_address(tensor)  # a CUDA graph then updates it in place
+
+    def serve(self, named: dict[str, nn.Parameter]) -> bool:
+        """Not once the parameters have changed, or `share_memory_()` has moved a part out from under its buffer."""
+        return self._signature == _signature(named) and self._addresses == [place.data_ptr() for place in self._places]
 
     @torch.no_grad()
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Bring in whatever is not in its place."""
         for parameter, place in zip(self.parameters, self._weights, strict=True):
             if not parameter.is_set_to(place):
+                if parameter.numel() and sum(x.data_ptr() == parameter.data_ptr() for x in self.parameters) > 1:
+                    raise RffmError("two parameters share their memory; tie them by making them one nn.Parameter")
                 parameter.data = place.copy_(parameter.clone())  # it may be another view of the same memory
         if not self.state:
             return
@@ -57,6 +67,5 @@ class Buffers:
             parameter.grad = gradient if i in reached else None
 
 
-def signature(named: dict[str, nn.Parameter]) -> list[tuple]:
-    """Buffers serve for as long as this stays the same."""
+def _signature(named: dict[str, nn.Parameter]) -> list[tuple]:
     return [(name, id(x), x.shape, x.dtype, x.device, x.requires_grad) for name, x in named.items()]

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from rffm.batch import PatchBatch
 from rffm.errors import ConfigError, NonFiniteError, RffmError, Stage
 from rffm.optim.adamw import settings_of
-from rffm.optim.buffers import Buffers, signature
+from rffm.optim.buffers import Buffers
 from rffm.optim.program import Report, check_rows, forward_backward, whole_step
 from rffm.runtime import Runtime
 from rffm_kernels import BackendError, squared_norms
@@ -70,7 +70,7 @@ class Step:
 
     def _prepare(self) -> Buffers:
         named = dict(self.task.named_parameters())
-        if self._buffers is None or self._buffers.signature != signature(named):
+        if self._buffers is None or not self._buffers.serve(named):
             if any(parameter.device != self.runtime.device for parameter in named.values()):
                 raise RffmError(f"the task has left {self.runtime.device}; build a new step")
             self._buffers = Buffers(named, self.optimizer)

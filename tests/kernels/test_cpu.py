@@ -87,3 +87,10 @@ def test_live_tensors_never_overlap_and_outlast_a_release():
     assert max(x.data_ptr() for _, x in live.values()) - min(x.data_ptr() for _, x in live.values()) < 20e6
     arena.release()
     assert all((x == number).all() for number, x in live.values())
+
+
+@pytest.mark.usefixtures("fresh_arena")
+def test_outgrown_regions_are_given_back():
+    for megabytes in 300, 400, 500:
+        arena.empty(torch.empty(0), (megabytes << 18,))
+    assert len(arena._regions) == 1

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import rffm
-from tests.support import BACKENDS, GPU, needs_triton, ragged_batch, relative_error, toy_config
+from tests.support import BACKENDS, GPU, device_of, needs_triton, ragged_batch, relative_error, toy_config
 
 each_model = pytest.mark.parametrize("preset", ["mini", "tiny"])
 each_mode = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
@@ -142,6 +142,18 @@ def test_tiny_is_pytorchs_encoder():
     )
     hidden, _, mask = model(batch)
     assert_close(hidden[mask], stock(model.embed(batch), torch.ones(12, 12, dtype=torch.bool).triu(1), ~mask)[mask])
+
+
+@needs_triton
+def test_a_hook_may_change_the_stream_between_fused_layers():
+    model, states = rffm.build_task(toy_config("triton", model__layers=2)).model, []
+    model.backbone.layers[0].register_forward_hook(
+        lambda *call: call[2]._replace(residual=call[2].value() * 8, update=None)
+    )
+    for backend in "triton:default", "reference":
+        model.backbone.backend = backend
+        states.append(model(ragged_batch(device=device_of("triton"))).hidden_states)
+    assert relative_error(*states) < 1e-4
 
 
 def test_the_seed_alone_gives_the_weights():

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rffm
 import rffm.optim.step
-from tests.support import device_of, needs_triton, ragged_batch, toy_config, toy_step
+from tests.support import device_of, needs_triton, python, ragged_batch, toy_config, toy_step
 
 each_compile = pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 
@@ -24,7 +24,7 @@ def quick_compiler(request, monkeypatch):
     """Trace as always, but run the graph without generating code, and count the graphs."""
     graphs, compile = [], torch.compile
 
-    def counting(graph, inputs):
+    def counting(graph, inputs, **_):
         compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         graphs.append(graph)
         return compiled
@@ -221,6 +221,10 @@ def replace_data(trainer):
     weight.data = torch.linspace(0.5, 2, len(weight))
 
 
+def share_memory(trainer):
+    trainer.task.head.share_memory()
+
+
 def clear_state(trainer):
     trainer.optimizer.state.clear()
 
@@ -265,6 +269,7 @@ def maximize(trainer):
     "habit",
     [
         replace_data,
+        share_memory,
         clear_state,
         hook_gradient,
         hook_module,
@@ -307,6 +312,26 @@ def test_an_unused_parameter_is_left_alone(compile):
     step = rffm.build_step(task, config)
     assert_follows(step, Plain(step))
     assert task.unused.grad is None
+
+
+def test_weights_that_are_tied_by_memory_alone_are_refused():
+    step = toy_step()
+    mlp = step.task.model.backbone.layers[0].mlp
+    mlp.up_proj.weight.data = mlp.gate_proj.weight.data
+    with pytest.raises(rffm.RffmError, match="share their memory"):
+        step(ragged_batch())
+
+
+def test_a_deep_model_compiles_in_a_fresh_process():
+    """Where no earlier graph has shown the compiler our ops. Each block then gets the same RoPE tables."""
+    script = """
+from torch._inductor.utils import run_and_get_code
+from tests.support import ragged_batch, toy_step
+_, (code,) = run_and_get_code(toy_step(model__layers=6, compile=True), ragged_batch())
+print(code.count("= torch.ops.rffm._attention_block_forward"), code.count("= torch.ops.rffm._copy"))
+"""
+    result = python("-c", script)
+    assert result.stdout.split() == ["6", "3"], result.stderr
 
 
 def test_other_types_of_weights():

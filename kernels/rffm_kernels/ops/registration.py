@@ -51,11 +51,45 @@ def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..
                 launcher(args[-1])(*map(_contiguous, args[:-1]), *filled)
             return outputs
 
-        op = torch.library.custom_op(f"rffm::{name}", run, mutates_args=mutates)
-        op.register_fake(allocate)
-        return op
+        return opaque(run, allocate, mutates)
 
     return register
+
+
+def opaque(
+    function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
+) -> torch.library.CustomOpDef:
+    """Register an op that the compiler calls as it is. `fake` gives the shapes of its outputs."""
+    op = torch.library.custom_op(f"rffm::{function.__name__}", function, mutates_args=mutates)
+
+    @op.register_fake
+    def _(*args: Any) -> Any:
+        _introduce_to_inductor(op)
+        return fake(*args)
+
+    return op
+
+
+@functools.cache
+def _introduce_to_inductor(op: torch.library.CustomOpDef) -> None:
+    """On meeting an op that it does not know, torch 2.11 writes out the whole ancestry of its arguments for a log line.
+    That is exponential in the layers, and from four on it never ends."""
+    if torch.__version__ < "2.14":
+        from torch._inductor import lowering
+
+        lowering.make_fallback(op._opoverload, layout_constraint=lowering.constrain_to_fake_tensors, warn=False)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+_opaque_copy = opaque(_copy, torch.empty_like)
+
+
+def computed_once(x: Tensor) -> Tensor:
+    """For a constant that every layer takes. The compiler would work it out again for each."""
+    return _opaque_copy(x) if torch.compiler.is_compiling() else x
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
+from rffm_kernels.ops.registration import computed_once, expect, expect_rows, kernel, public
 from rffm_kernels.reference import rope as reference
 
 
@@ -15,7 +15,7 @@ def rope_tables(positions: Tensor, head_width: int, base: float = 10_000.0) -> t
     """Cosines and sines, (T, head_width / 2). They stay float32: bf16 cannot tell position 256 from 257."""
     exponents = torch.arange(0, head_width, 2, device=positions.device, dtype=torch.float32) / head_width
     angles = positions[:, None].float() * (1.0 / base**exponents)
-    return angles.cos(), angles.sin()
+    return computed_once(angles.cos()), computed_once(angles.sin())
 
 
 @public()
