@@ -38,7 +38,8 @@ def survey(paths: Paths, datatype: str | None = None, *, force: bool = False) ->
     problems: list[str] = []
     listed = [paths] if isinstance(paths, str | Path) else paths
     files = {file for path in listed for file in _files(Path(path).expanduser(), problems)}
-    recordings, seen = [], set()
+    held: dict[object, list[Recording]] = {}  # by their file of samples, to which several names can lead
+    seen = set()
     for file in sorted(files, key=lambda file: (file.suffix != sigmf.META, str(file))):  # metadata claims its data
         if (identity := _identity(file)) in seen or (
             file.suffix == sigmf.DATA and file.with_suffix(sigmf.META) in files
@@ -50,11 +51,15 @@ def survey(paths: Paths, datatype: str | None = None, *, force: bool = False) ->
         except RecordingError as error:
             problems.append(str(error))
             continue
-        # Two names, such as a link and its target, can lead to one file of samples.
-        if (data := _identity(found[0].path)) == identity or data not in seen:
-            recordings += found
-        seen.add(data)
+        seen.add(data := _identity(found[0].path))
+        if (first := held.setdefault(data, found)) is not found and _meaning(first) != _meaning(found):
+            problems.append(f"{file}: another file describes {found[0].path.name} differently. Keep one of them")
+    recordings = itertools.chain(*held.values())
     return sorted(recordings, key=lambda recording: str(recording.path)), sorted(set(problems))
+
+
+def _meaning(recordings: list[Recording]) -> list[object]:
+    return [(found.datatype, found.sample_rate, found.captures, found.annotations) for found in recordings]
 
 
 def _datatype(file: Path, datatype: str | None, force: bool, reader: Reader) -> str | None:

@@ -11,6 +11,12 @@ from rffm.recordings import limits
 from rffm.recordings.storage import Mapped, Rows, Storage
 
 
+def is_hdf5(path: Path) -> bool:
+    import h5py  # type: ignore[import-untyped]
+
+    return h5py.is_hdf5(path)
+
+
 def open_hdf5(path: Path) -> Any:
     import h5py
 

@@ -39,8 +39,8 @@ def read_headerless(path: Path, datatype: str | None) -> list[Recording]:
     screening.check_bare(data.head(screening.HEAD_BYTES))
     if name is None:
         raise RecordingError(
-            "its extension does not say how the samples are stored. Give the datatype (data.datatype in a run): "
-            "cu8 for rtl_sdr, ci8 for HackRF, ci16_le for USRP, cf32_le for GNU Radio and gqrx"
+            "its extension does not say how the samples are stored. Give the datatype (data.datatype in a run, "
+            "--datatype to inspect): cu8 for rtl_sdr, ci8 for HackRF, ci16_le for USRP, cf32_le for GNU Radio"
         )
     origin = GIVEN if datatype else "extension" if path.suffix.lower() in DATATYPES else "file name"
     recording = bare(path, "headerless", data, Datatype.parse(name), origin)

@@ -1,13 +1,12 @@
 """MATLAB files. Every complex vector in one is a recording."""
 
 import dataclasses
-import math
 from pathlib import Path
 
 import numpy as np
 
 from rffm.errors import RecordingError
-from rffm.recordings import hdf5, limits, names
+from rffm.recordings import hdf5, limits, mat5, names
 from rffm.recordings.datatype import Datatype
 from rffm.recordings.headerless import bare
 from rffm.recordings.npy import is_vector
@@ -19,10 +18,8 @@ Variables = dict[str, Recording | None]  # the complex ones; None for a matrix
 
 
 def read_mat(path: Path, datatype: str | None) -> list[Recording]:
-    import h5py
-
     with limits.parsing("a MATLAB file"):  # the text at the start of the file does not tell the versions apart
-        variables = _from_hdf5(path) if h5py.is_hdf5(path) else _from_scipy(path)
+        variables = _from_hdf5(path) if hdf5.is_hdf5(path) else _from_version_5(path)
     matrices = ", ".join(name for name, recording in variables.items() if recording is None)
     problem = f"nothing says which axis of {matrices} is time"
     recordings = [
@@ -55,20 +52,13 @@ def _from_hdf5(path: Path) -> Variables:
     return variables
 
 
-def _from_scipy(path: Path) -> Variables:
-    """Before version 7.3, I and Q are stored apart, and mostly compressed. So they are loaded, and written again."""
-    import scipy.io
-
-    listed = [(name, shape) for name, shape, kind in scipy.io.whosmat(path) if kind in _NUMERIC]
-    limits.check_expansion(sum(16 * math.prod(shape) for _, shape in listed), "Save it with -v7.3")
+def _from_version_5(path: Path) -> Variables:
+    """I and Q are stored apart there, and mostly compressed. So they are interleaved in a temporary file."""
     variables: Variables = {}
-    for name, values in scipy.io.loadmat(path, variable_names=[name for name, _ in listed]).items():
-        if isinstance(values, np.ndarray) and values.dtype.kind == "c" and values.size > 1:
+    for name, shape, pairs in mat5.complex_variables(path):
+        if len(pairs) > 1:
             variables[name] = None
-            if is_vector(values.shape):
-                data = Extent(Scratch([values.tobytes()]), 0, values.nbytes)
-                variables[name] = bare(path, "MATLAB", data, Datatype.of(values.real.dtype), ORIGIN)
+            if is_vector(shape):
+                data = Extent(Scratch([pairs.data]), 0, pairs.nbytes)
+                variables[name] = bare(path, "MATLAB", data, Datatype.of(pairs.dtype), ORIGIN)
     return variables
-
-
-_NUMERIC = {"single", "double", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}

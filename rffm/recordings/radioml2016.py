@@ -22,7 +22,7 @@ def read_radioml2016(path: Path, datatype: str | None) -> list[Recording]:
     limits.check_expansion(path.stat().st_size, mend)
     with limits.parsing("a RadioML 2016 pickle"), map_file(path) as buffer:
         groups = sorted(_groups(buffer, mend), key=lambda group: group[:2])
-    names, levels, arrays = zip(*groups, strict=True) if groups else ((), (), ())
+    names, levels, arrays = zip(*groups, strict=True)
     if len({array.shape[1:] for array in arrays}) != 1 or not sum(array.size for array in arrays):
         raise RecordingError(f"its examples are missing, or of different lengths; {_LAYOUT}")
     classes, counts = tuple(dict.fromkeys(names)), [len(array) for array in arrays]
@@ -38,8 +38,8 @@ def read_radioml2016(path: Path, datatype: str | None) -> list[Recording]:
 
 def _groups(buffer: mmap.mmap, mend: str) -> Iterator[tuple[str, float, np.ndarray]]:
     content, size = _Unpickler(buffer, encoding="latin1").load(), 0  # latin1 keeps Python 2's strings byte for byte
-    if not isinstance(content, dict):
-        raise RecordingError(f"it holds no dict; {_LAYOUT}")
+    if not isinstance(content, dict) or not content:
+        raise RecordingError(f"it holds no dict of examples; {_LAYOUT}")
     for key in list(content):
         match key, content.pop(key):
             case (str() | bytes() as name, int() | float() as snr), _Array(values=array) if (

@@ -44,7 +44,7 @@ def map_file(file: os.PathLike[str]) -> mmap.mmap:
 class Scratch:
     """A temporary file for samples that cannot be mapped where they are. It lasts as long as this object."""
 
-    def __init__(self, blocks: Iterable[bytes]) -> None:
+    def __init__(self, blocks: Iterable[bytes | memoryview]) -> None:
         try:
             with tempfile.NamedTemporaryFile(prefix="rffm-", delete=False) as file:
                 self.name = file.name

@@ -1,5 +1,7 @@
 """BLUE, NumPy and MATLAB."""
 
+import struct
+
 import numpy as np
 import pytest
 import scipy.io
@@ -46,7 +48,7 @@ def test_npy(array, tmp_path):
         ("a.npy", npy(SAMPLES)[:-8], "cut short"),
         ("a.npy", npy(SAMPLES) * 2, "more bytes follow"),
         ("a.npz", b"PK", "Unzip"),
-        ("a.mat", b"MATLAB 5.0", "cannot be read as a MATLAB file"),
+        ("a.mat", b"MATLAB 5.0", "no header of MATLAB 5"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -60,7 +62,7 @@ def test_a_mat_that_says_7_0_and_is_hdf5(shape, options, tmp_path):
     assert_holds(rffm.open_recording(write_mat73(tmp_path / "a.mat", {"x": SAMPLES.reshape(shape)}, **options)))
 
 
-@pytest.mark.parametrize("options", [{}, {"do_compression": True}, {"format": "4"}])
+@pytest.mark.parametrize("options", [{}, {"do_compression": True}])
 def test_an_older_mat(options, tmp_path):
     path = tmp_path / "a.mat"
     scipy.io.savemat(path, {"x": SAMPLES, "y": SAMPLES[:9, None].astype(complex), "fs": 1e6, "note": "a"}, **options)
@@ -69,6 +71,20 @@ def test_an_older_mat(options, tmp_path):
     x, y = find_recordings([path])
     assert_holds(y, SAMPLES[:9])
     assert (x.group, x.sample_rate) == (y.group, None)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_mat_stores_whole_doubles_in_narrower_types(order, tmp_path):
+    def element(kind, data):
+        return struct.pack(f"{order}II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    header = b"MATLAB 5.0".ljust(124) + struct.pack(f"{order}HH", 0x100, 0x4D49)
+    start = element(6, struct.pack(f"{order}II", 0x806, 0)) + element(5, struct.pack(f"{order}ii", 1, 2))
+    start += element(1, b"signal") + element(2, bytes([1, 200]))
+    imaginary = struct.pack(f"{order}hh", -300, 4)
+    path = write(tmp_path / "a.mat", header + element(14, start + element(3, imaginary)))
+    assert rffm.open_recording(path).read().tolist() == [1 - 300j, 200 + 4j]
+    refused(write(path, header + element(14, start + element(255, imaginary))), "cannot be read")  # crashes SciPy
 
 
 def test_a_mat_with_other_shapes(tmp_path, monkeypatch):

@@ -27,6 +27,15 @@ def test_a_folder_gives_each_capture_once(tmp_path):
     assert dict(types([tmp_path], "cu16_le", force=True)) == dict.fromkeys(expected, "cu16_le") | {"e.bin": "ci16_le"}
 
 
+def test_two_descriptions_of_one_dataset_must_agree(tmp_path):
+    for name in "ab":
+        write_sigmf(tmp_path / name, bytes(8), dataset="x.bin")
+    assert types(tmp_path) == [("x.bin", "ci8")]
+    write_sigmf(tmp_path / "c", bytes(8), dataset="x.bin", datatype="cu8")
+    with pytest.raises(rffm.RecordingError, match=r"c\.sigmf-meta: another file describes x\.bin differently"):
+        find_recordings(tmp_path)
+
+
 def test_globs(tmp_path):
     (tmp_path / "deep").mkdir()
     for name in "README", "a.cu8", "b[1].cs8", "deep/c.cu8", "d.xyz":

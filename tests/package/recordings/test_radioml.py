@@ -52,7 +52,7 @@ def test_a_pickle_runs_nothing(tmp_path):
     ("content", "message"),
     [
         ([1], "no dict"),
-        ({}, "missing"),
+        ({}, "no dict"),
         ({"a": 1}, "another form"),
         ({("a", 0): np.array([None])}, "an array of"),
         ({("a", 0): np.ones((1, 2, 4)), ("b", 0): np.ones((1, 2, 8))}, "different lengths"),

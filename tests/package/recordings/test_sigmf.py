@@ -173,8 +173,7 @@ def test_archives(extension, tmp_path, monkeypatch):
     assert x.group != y.group
     del x, y
     storage.opened.cache_clear()
-    if list(tmp_path.iterdir()) != [path]:
-        gc.collect()  # a refusal's traceback holds the recordings in a cycle
+    gc.collect()  # a refusal's traceback holds the recordings in a cycle
     assert list(tmp_path.iterdir()) == [path]
 
 
