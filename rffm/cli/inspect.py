@@ -43,9 +43,9 @@ def inspect(
             problems.append(str(error))
             continue
         shown.append(len(recording))
-        print(_json(recording, levels, picture) if as_json else _text(recording, levels, picture, datatype))
+        typer.echo(_json(recording, levels, picture) if as_json else _text(recording, levels, picture, datatype))
     if shown and not as_json:
-        print(f"{_counted(len(shown), 'recording')}, {_counted(sum(shown), 'sample')}")
+        typer.echo(f"{_counted(len(shown), 'recording')}, {_counted(sum(shown), 'sample')}")
     if problems:
         raise RecordingError("\n".join([f"{_counted(len(problems), 'path')} cannot be read:", *problems]))
 

@@ -72,7 +72,7 @@ class _Dtype:
 
 
 class _Array:
-    values = np.empty(0)
+    values: np.ndarray = np.empty(0)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, data = state[-4:]

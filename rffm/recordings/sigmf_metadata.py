@@ -1,9 +1,10 @@
 """The JSON of SigMF. Only the fields that we use are checked: real writers stray from the schema elsewhere."""
 
 import json
+import unicodedata
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rffm.config.schema import Number, Positive, Whole
 from rffm.errors import RecordingError
@@ -13,12 +14,18 @@ from rffm.recordings.storage import Extent
 T = TypeVar("T")
 
 
+def _tidy(label: str) -> str:
+    """Labels that look the same must be one class."""
+    return " ".join(unicodedata.normalize("NFC", label).replace("\0", " ").split())
+
+
 def _segments(value: object) -> object:
     """Writers say "none" with null and [{}] too, and MATLAB's jsonencode drops the brackets around a single one."""
     value = [] if value is None else [value] if isinstance(value, dict) else value
     return [segment for segment in value if segment != {}] if isinstance(value, list) else value
 
 
+Label = Annotated[str, AfterValidator(_tidy)]
 Segments = Annotated[list[T], BeforeValidator(_segments)]
 
 
@@ -46,7 +53,7 @@ class CaptureSegment(_Core):
 class AnnotationSegment(_Core):
     sample_start: Whole
     sample_count: Whole | None = None
-    label: str | None = None
+    label: Label | None = None
     freq_lower_edge: Number | None = None
     freq_upper_edge: Number | None = None
 

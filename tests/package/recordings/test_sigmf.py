@@ -80,14 +80,14 @@ def test_channels(tmp_path):
 
 def test_annotations(tmp_path):
     annotations = [
-        {"sample_start": 102, "sample_count": 4, "label": "FSK", "freq_lower_edge": -1e3, "freq_upper_edge": 2e3},
+        {"sample_start": 102, "sample_count": 4, "label": " 2\xa0FSK", "freq_lower_edge": -1e3, "freq_upper_edge": 2e3},
         {"sample_start": 110, "comment": "to the end of its capture"},
         {"sample_start": 160, "sample_count": 9, "label": 7},
     ]
     path = write_sigmf(tmp_path / "a", INT8, [{"sample_start": 100}, {"sample_start": 132}], annotations, offset=100)
     with pytest.warns(RecordingWarning, match="1 of its annotations reach outside"):
         recording = rffm.open_recording(path)
-    assert recording.annotations == ((2, 4, "FSK", 3e3), (10, 22, None, None), (60, 4, "7", None))
+    assert recording.annotations == ((2, 4, "2 FSK", 3e3), (10, 22, None, None), (60, 4, "7", None))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
