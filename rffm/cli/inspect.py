@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Recordings, folders or globs.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")],
     datatype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="For files that give no type, such as cu8 or ci16_le.")
     ] = None,
