@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Recordings, folders or globs.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")],
     datatype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="For files that give no type, such as cu8 or ci16_le.")
     ] = None,
@@ -43,9 +43,9 @@ def inspect(
             problems.append(str(error))
             continue
         shown.append(len(recording))
-        print(_json(recording, levels, picture) if as_json else _text(recording, levels, picture, datatype))
+        typer.echo(_json(recording, levels, picture) if as_json else _text(recording, levels, picture, datatype))
     if shown and not as_json:
-        print(f"{_counted(len(shown), 'recording')}, {_counted(sum(shown), 'sample')}")
+        typer.echo(f"{_counted(len(shown), 'recording')}, {_counted(sum(shown), 'sample')}")
     if problems:
         raise RecordingError("\n".join([f"{_counted(len(problems), 'path')} cannot be read:", *problems]))
 
