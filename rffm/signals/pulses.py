@@ -36,7 +36,7 @@ def _windowed_sinc(time: Tensor) -> Tensor:
 def _gaussian_ramp(time: Tensor) -> Tensor:
     """A triangle through a Gaussian filter. A triangle is the second difference of |t| / 2."""
     width = math.sqrt(2 * math.log(2)) / (2 * math.pi * GAUSSIAN_BT)
-    corners = (torch.stack([time - 1, time, time + 1]) / width).double()
+    corners = torch.stack([time - 1, time, time + 1]) / width
     rounded = width / 2 * (corners * corners.erf() + (-(corners**2)).exp() / math.sqrt(math.pi))
     return rounded[0] - 2 * rounded[1] + rounded[2]
 
@@ -48,7 +48,7 @@ def _polynomials(device: torch.device) -> Tensor:
     time = (nodes[:, None] + 0.5 + LEAD - torch.arange(TAPS)).clamp(-TAPS / 2, TAPS / 2)
     pulses = [_root_raised_cosine(time, roll_off) for roll_off in ROLL_OFFS]
     pulses += [_windowed_sinc(time), (1 - time.abs()).clamp_min(0), _gaussian_ramp(time)]
-    return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float().to(device)
+    return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).to(device)
 
 
 def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
@@ -57,9 +57,9 @@ def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
     `pulse` is one for all rows, or one for each.
     """
     planes, rows, count = values.shape
-    windows = values.unfold(2, count - TAPS + 1, 1).contiguous()  # (C, B, TAPS, intervals)
-    with torch.autocast(values.device.type, enabled=False):
-        terms = _polynomials(values.device)[pulse].expand(planes, rows, -1, -1).contiguous() @ windows
+    windows = values.double().unfold(2, count - TAPS + 1, 1).contiguous()  # (C, B, TAPS, intervals)
+    # In float64, which autocast and TF32 leave alone, and whose rounding, which varies with the batch, does not show.
+    terms = (_polynomials(values.device)[pulse].expand(planes, rows, -1, -1).contiguous() @ windows).float()
 
     interval, offset = position.long().expand(planes, -1, -1), position.frac().float().sub_(0.5)
     highest, *lower = terms.unbind(2)
