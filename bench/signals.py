@@ -35,8 +35,8 @@ SMALL_BATCH = (32, 1024)  # that of `mini`
 
 @functools.cache
 def _peer_sources(samples: int) -> dict[str, Callable]:
-    from torchsig.datasets.datasets import TorchSigIterableDataset
-    from torchsig.utils.defaults import TorchSigDefaults
+    from torchsig.datasets.datasets import TorchSigIterableDataset  # type: ignore[import-not-found]
+    from torchsig.utils.defaults import TorchSigDefaults  # type: ignore[import-not-found]
 
     lengths = ("num_iq_samples_dataset", "signal_duration_in_samples_min", "signal_duration_in_samples_max")
     metadata = TorchSigDefaults().default_dataset_metadata | dict.fromkeys(lengths, samples)

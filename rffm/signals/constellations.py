@@ -28,7 +28,7 @@ def qam(order: int) -> Points:
 
 
 # For each ring: its points, its radius, and the first point's angle as a share of the angle between two.
-_APSK_RINGS = {
+_APSK_RINGS: dict[int, list[tuple[int, float, float]]] = {
     16: [(4, 1, 0.5), (12, 2.85, 0.5)],
     32: [(4, 1, 0.5), (12, 2.84, 0.5), (16, 5.27, 0)],
     64: [(8, 1, 0.5), (16, 2.2, 0.5), (20, 3.6, 0.5), (20, 5.2, 0.5)],

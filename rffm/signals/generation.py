@@ -105,11 +105,11 @@ def generate(
     at_once, family_of = rows_at_once(past + samples, device), table.family[settings.labels]
     groups = family_of.argsort().split(family_of.bincount(minlength=len(table.families)).tolist())
     for (family, fewest), group in zip(table.families.items(), groups, strict=True):
-        count = math.ceil((past + samples) * (1 + 1e-6 * MAX_CLOCK_OFFSET_PPM) / fewest) + 1
+        end = math.ceil((past + samples) * (1 + 1e-6 * MAX_CLOCK_OFFSET_PPM) / fewest) + 1
         for rows in group.split(at_once) if len(group) else ():
             position = (time * rate[rows]).add_(settings.start[rows, None])
             points, pulse, depth = table.points[settings.labels[rows]], settings.pulse[rows], settings.depth[rows, None]
-            sent[:, rows] = family(waveforms.Rows(keys[rows], position, count, rate[rows], points, pulse, depth))
+            sent[:, rows] = family(waveforms.Rows(keys[rows], position, end, rate[rows], points, pulse, depth))
     if len(bursts := table.burst[settings.labels].nonzero()[:, 0]):
         sent[:, bursts, :past] = 0
         sent[:, bursts, past:] = waveforms.burst(sent[:, bursts, past:], keys[bursts])

@@ -8,11 +8,13 @@ import functools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 TAPS = 16  # the values that a pulse spans
 LEAD = TAPS // 2 - 1  # the value that position 0 is centred on
 DEGREE = 5
+ALIGNMENT = 16  # floats
 ROLL_OFFS = (0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
 GAUSSIAN_BT = 0.35
 KAISER_BETA = 6.0
@@ -48,7 +50,7 @@ def _polynomials(device: torch.device) -> Tensor:
     time = (nodes[:, None] + 0.5 + LEAD - torch.arange(TAPS)).clamp(-TAPS / 2, TAPS / 2)
     pulses = [_root_raised_cosine(time, roll_off) for roll_off in ROLL_OFFS]
     pulses += [_windowed_sinc(time), (1 - time.abs()).clamp_min(0), _gaussian_ramp(time)]
-    return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).to(device)
+    return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float().to(device)
 
 
 def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
@@ -57,12 +59,15 @@ def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
     `pulse` is one for all rows, or one for each.
     """
     planes, rows, count = values.shape
-    windows = values.double().unfold(2, count - TAPS + 1, 1).contiguous()  # (C, B, TAPS, intervals)
-    # In float64, which autocast and TF32 leave alone, and whose rounding, which varies with the batch, does not show.
-    terms = (_polynomials(values.device)[pulse].expand(planes, rows, -1, -1).contiguous() @ windows).float()
+    # BLAS rounds differently in an unaligned matrix and in a lone one, which would tie a row's last bits to its batch.
+    spare, batch = -(count - TAPS + 1) % ALIGNMENT, max(2, planes * rows)
+    windows = F.pad(values.flatten(0, 1), (0, spare)).unfold(1, count + spare - TAPS + 1, 1)  # (C * B, TAPS, intervals)
+    weights = _polynomials(values.device)[pulse].expand(planes, rows, -1, -1).flatten(0, 1)
+    with torch.autocast(values.device.type, enabled=False):
+        terms = weights.expand(batch, -1, -1).contiguous() @ windows.expand(batch, -1, -1).contiguous()
 
     interval, offset = position.long().expand(planes, -1, -1), position.frac().float().sub_(0.5)
-    highest, *lower = terms.unbind(2)
+    highest, *lower = terms[: planes * rows].unflatten(0, (planes, rows)).unbind(2)
     total = highest.gather(2, interval)
     for term in lower:
         total.mul_(offset).add_(term.gather(2, interval))

@@ -22,7 +22,7 @@ class Rows(NamedTuple):
 
     keys: Tensor  # (B, 1)
     position: Tensor  # (B, S) float64: each sample's time, in symbols
-    count: int  # no position reaches it
+    end: int  # no position reaches it
     rate: Tensor  # (B, 1) float64: symbols a sample
     points: Tensor  # (B, 256) complex64: the symbol that each octet stands for
     pulse: Tensor  # (B,)
@@ -33,24 +33,24 @@ class Rows(NamedTuple):
 
 
 def linear(rows: Rows) -> Tensor:
-    return shape(planes_of(rows.symbols(rows.count + TAPS)), rows.position, rows.pulse)
+    return shape(planes_of(rows.symbols(rows.end + TAPS)), rows.position, rows.pulse)
 
 
 def staggered(rows: Rows) -> Tensor:
     """Q runs half a symbol from I."""
-    i, q = planes_of(rows.symbols(rows.count + 1 + TAPS)).split(1)
+    i, q = planes_of(rows.symbols(rows.end + 1 + TAPS)).split(1)
     return torch.cat([shape(i, rows.position, rows.pulse), shape(q, rows.position + 0.5, rows.pulse)])
 
 
 def frequency_keyed(rows: Rows) -> Tensor:
     """A symbol is the cycles that the phase turns while it lasts, so the phase is their running sum, joined up."""
-    cycles = rows.symbols(rows.count + TAPS).real.cumsum(1)
+    cycles = rows.symbols(rows.end + TAPS).real.cumsum(1)
     return phasor(shape(cycles[None], rows.position, rows.pulse)[0])
 
 
 def _message(rows: Rows) -> Tensor:
     """Band-limited noise of unit power, with positive frequencies only. Its real part stands for sound."""
-    noise = shape(normal(rows.keys, Stream.SYMBOLS, rows.count + TAPS), rows.position, rows.pulse)
+    noise = shape(normal(rows.keys, Stream.SYMBOLS, rows.end + TAPS), rows.position, rows.pulse)
     return turned(noise, MESSAGE_CENTER * rows.position)
 
 
@@ -74,7 +74,7 @@ def frequency_modulated(rows: Rows) -> Tensor:
 
 def ofdm(rows: Rows, size: int) -> Tensor:
     """A symbol is a cyclic prefix and a transform of `size` subcarriers, with those at DC and the edges left empty."""
-    side, count = int(size * OFDM_OCCUPIED) // 2, rows.count + 1
+    side, count = int(size * OFDM_OCCUPIED) // 2, rows.end + 1
     length, prefix = 2 * size, int(2 * size * OFDM_PREFIX)  # twice oversampled, to stay where the sinc is flat
     data = rows.symbols(count * 2 * side).unflatten(1, (count, 2 * side))
     spectrum = data.new_zeros(len(data), count, length)
@@ -87,7 +87,7 @@ def ofdm(rows: Rows, size: int) -> Tensor:
 def chirp(rows: Rows, alternating: bool = False) -> Tensor:
     """One sweep a symbol, over `depth` cycles a symbol. A symbol is the share of the sweep to start at."""
     index = rows.position.long()
-    start = rows.symbols(rows.count).real.gather(1, index)
+    start = rows.symbols(rows.end).real.gather(1, index)
     swept = (rows.position.frac().float() + start).frac()
     cycles = (swept * (swept - 1) - start * (start - 1)) * (rows.depth / 2)  # zero at both ends, so it never jumps
     down = octets(rows.keys, Stream.DIRECTION, 1) + (index if alternating else 0)

@@ -1,4 +1,4 @@
-"""The receivers here are written from the textbook. They take only timing and roll-off from the generator."""
+"""The receivers here are written from the textbook. They ask the generator for settings, never for symbols."""
 
 import json
 import math
