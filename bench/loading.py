@@ -38,7 +38,9 @@ def throughput(datatype: str, files: int, config: rffm.Config, seconds: float) -
     """Quartiles of samples a second, over 64 M cached samples."""
     window, size, length = config.data.patches * config.model.patch_size, config.data.batch_size, (1 << 26) // files
     with tempfile.TemporaryDirectory() as folder:
-        peers = [sigmf.fromfile(path, skip_checksum=True) for path in write_corpus(Path(folder), datatype, files, length)]
+        peers = [
+            sigmf.fromfile(path, skip_checksum=True) for path in write_corpus(Path(folder), datatype, files, length)
+        ]
         batches, generator = open_data([folder], config)[0].over(itertools.count()), np.random.default_rng(0)
 
         def slicing() -> None:
@@ -46,7 +48,10 @@ def throughput(datatype: str, files: int, config: rffm.Config, seconds: float) -
                 peers[file][start : start + window]
 
         # Many batches a turn, so that what is read ahead during the peer's turn hardly counts.
-        calls = {"rffm": lambda: [len(next(batches)) for _ in range(100)], "sigmf": lambda: [slicing() for _ in range(100)]}
+        calls = {
+            "rffm": lambda: [len(next(batches)) for _ in range(100)],
+            "sigmf": lambda: [slicing() for _ in range(100)],
+        }
         in_turn(calls, 0, rounds=1)
         times = in_turn(calls, seconds)
         batches.close()
@@ -64,7 +69,11 @@ def scale(files: int, sparse_bytes: int, config: rffm.Config) -> dict[str, float
         training, opened = open_data([folder], config)[0], time.perf_counter()
         samples = sum(batch.patches.numel() // 2 for batch in training.over(range(200)))
         rate = samples / (time.perf_counter() - opened)
-        return {"seconds_to_open": opened - started, "samples_per_second": rate, "megabytes": private_megabytes() - before}
+        return {
+            "seconds_to_open": opened - started,
+            "samples_per_second": rate,
+            "megabytes": private_megabytes() - before,
+        }
 
 
 def main(
@@ -73,7 +82,13 @@ def main(
 ) -> None:
     """Time the batches of `small` (256 windows of 4,096 samples) and of `mini`, and then open large corpora."""
     results: dict[str, Any] = {}
-    for preset, datatype, files in [("small", "ci16_le", 16), ("small", "cu8", 16), ("small", "cf32_le", 16), ("small", "ci16_le", 512), ("mini", "ci16_le", 16)]:
+    for preset, datatype, files in [
+        ("small", "ci16_le", 16),
+        ("small", "cu8", 16),
+        ("small", "cf32_le", 16),
+        ("small", "ci16_le", 512),
+        ("mini", "ci16_le", 16),
+    ]:
         name = f"{preset}, {files} {datatype} files"
         results[name] = rates = throughput(datatype, files, rffm.load_config(preset), seconds)
         ours, theirs = (rates[who][1] / 1e6 for who in ("rffm", "sigmf"))

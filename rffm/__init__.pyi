@@ -1,6 +1,6 @@
 from . import data as data
-from . import signals as signals
 from . import pretrain as pretrain
+from . import signals as signals
 from .batch import PatchBatch as PatchBatch
 from .checkpoint import load_pretrained as load_pretrained
 from .checkpoint import load_task as load_task

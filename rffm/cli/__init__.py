@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from rffm.cli.inspect import inspect
+from rffm.cli.synth import synth
 from rffm.errors import RffmError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -27,7 +29,7 @@ Overrides = Annotated[
 def pretrain(
     out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the metrics and checkpoints.")],
     data: Annotated[
-        list[Path] | None, typer.Argument(help="Recordings, or folders of them. With none, signals are generated.")
+        list[Path] | None, typer.Argument(help="Recordings, folders or globs. With none, signals are generated.")
     ] = None,
     config: ConfigOption = "mini",
     overrides: Overrides = None,
@@ -57,6 +59,10 @@ def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
     from rffm.config import load_config
 
     raise typer.Exit(0 if examine(load_config(config, overrides or [])) else 1)
+
+
+app.command()(inspect)
+app.command()(synth)
 
 
 def main() -> None:

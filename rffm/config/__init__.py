@@ -3,4 +3,13 @@
 from rffm.config.loading import load_config, registered, validate
 from rffm.config.schema import Config, DataConfig, ModelConfig, SourceConfig, TrainConfig
 
-__all__ = ["Config", "DataConfig", "ModelConfig", "SourceConfig", "TrainConfig", "load_config", "registered", "validate"]
+__all__ = [
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "SourceConfig",
+    "TrainConfig",
+    "load_config",
+    "registered",
+    "validate",
+]

@@ -122,9 +122,14 @@ def _explain(detail: Any) -> tuple[str, str]:
     if detail["type"] == "extra_forbidden":
         if "." in parts[-1] and dotted() in known:
             return key, "in a file, write each part of a dotted key on its own indented line"
-        guesses = [name for name in known if name.endswith(f".{parts[-1]}")] or difflib.get_close_matches(dotted(), known)
+        guesses = [name for name in known if name.endswith(f".{parts[-1]}")] or difflib.get_close_matches(
+            dotted(), known
+        )
         return key, f"unknown key; did you mean {guesses[0]}?" if guesses else "unknown key"
     if detail["type"] == "string_pattern_mismatch":
-        problem = f"should be {'auto, cpu, cuda or cuda:N' if key == 'device' else 'a complex SigMF datatype, such as ci16_le'}"
-    problem = {"model_type": "is a section, and should hold keys", "tuple_type": "should be a list"}.get(detail["type"], problem)
+        form = "auto, cpu, cuda or cuda:N" if key == "device" else "a complex SigMF datatype, such as ci16_le"
+        problem = f"should be {form}"
+    problem = {"model_type": "is a section, and should hold keys", "tuple_type": "should be a list"}.get(
+        detail["type"], problem
+    )
     return key, problem if detail["type"] == "missing" else f"{problem} (got {detail['input']!r:.60})"

@@ -59,7 +59,9 @@ class Batches:
         elements, augment = self.source.elements(windows, device), self.training and self.config.data.augment
         if augment:
             samples, lengths = torch.view_as_complex(elements.unflatten(1, (-1, 2))), torch.from_numpy(windows.lengths)
-            elements = torch.view_as_real(signals.impair(samples, seeds.to(device), augment, lengths.to(device))).flatten(1)
+            elements = torch.view_as_real(
+                signals.impair(samples, seeds.to(device), augment, lengths.to(device))
+            ).flatten(1)
         from_integers = self.source.integers and not augment
         return scaled_batch(elements, self.config.model.patch_size, windows.lengths, windows.metadata, from_integers)
 
@@ -81,6 +83,8 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
     groups = list(filter(None, map(usable, find_spans(paths, data))))
     kept, held_out = map(usable, split(groups, data.validation_share, window, config.seed))
     if not kept:
-        raise RecordingError(f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict")
+        raise RecordingError(
+            f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict"
+        )
     validation = Batches(Recorded(held_out, window, patch_size), config, training=False) if held_out else None
     return Batches(Recorded(kept, window, patch_size), config, training=True), validation

@@ -29,7 +29,9 @@ class Bandwidths:
     """Those that a recording's annotations give."""
 
     def __init__(self, recording: Recording) -> None:
-        self.rows = sorted((a.start, a.start + a.length, a.bandwidth) for a in recording.annotations if a.bandwidth and a.length)
+        self.rows = sorted(
+            (a.start, a.start + a.length, a.bandwidth) for a in recording.annotations if a.bandwidth and a.length
+        )
         self.starts = [start for start, _, _ in self.rows]
         self.reach = list(accumulate((end for _, end, _ in self.rows), max))
 
@@ -57,7 +59,9 @@ def find_spans(paths: Sequence[str | Path], config: DataConfig) -> list[list[Spa
         for recording in found:
             if source and (owner := owners.setdefault(recording.group, source)) is not source:
                 raise ConfigError(f"data.sources: {recording.path} is in both {owner.path} and {source.path}")
-            groups.setdefault(recording.group, []).extend(_spans_of(recording, source or SourceConfig(path="."), config))
+            groups.setdefault(recording.group, []).extend(
+                _spans_of(recording, source or SourceConfig(path="."), config)
+            )
     if problems:
         raise RecordingError("\n".join(problems))
     return list(groups.values())
@@ -75,7 +79,9 @@ def _spans_of(recording: Recording, source: SourceConfig, config: DataConfig) ->
     spans = []
     for capture in recording.captures:
         frequency = first_known(source.center_frequency, capture.center_frequency, config.center_frequency)
-        spans.append(Span(recording, capture.start, capture.length, (rate, frequency, bandwidth), source.weight, annotated))
+        spans.append(
+            Span(recording, capture.start, capture.length, (rate, frequency, bandwidth), source.weight, annotated)
+        )
     if examples := recording.examples:
         return [spans[0]._replace(length=examples.length, examples=np.arange(len(examples.labels)))]
     return spans

@@ -15,7 +15,9 @@ def split(groups: list[list[Span]], share: float, window: int, seed: int) -> tup
         return list(itertools.chain(*groups)), []
     recordings = [spans for spans in groups if spans[0].examples is None]
     if len(recordings) >= FEWEST_TO_SPLIT_BY_RECORDING:
-        training, validation = ([span for i in side for span in recordings[i]] for side in _deal(len(recordings), share, seed))
+        training, validation = (
+            [span for i in side for span in recordings[i]] for side in _deal(len(recordings), share, seed)
+        )
     else:
         sides = [_by_time(spans, share, window) for spans in recordings]
         training, validation = ([span for side in sides for span in side[i]] for i in range(2))

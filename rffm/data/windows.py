@@ -15,8 +15,10 @@ from rffm.batch import PREFIX_LENGTH
 from rffm.config import DataConfig
 from rffm.data.spans import Span
 from rffm.errors import ConfigError
+from rffm.recordings.limits import OPEN_FILES
 
 DRAWS = 3
+MOST_MAPPED_SAMPLES = 1 << 29  # maps are quickest for a corpus that stays cached and open, and slowest for any other
 
 
 class Windows(NamedTuple):
@@ -39,13 +41,17 @@ class Recorded:
         self.spans = spans
         self.size = min(window, -(-max(span.length for span in spans) // patch_size) * patch_size)
         self._copies = [1 if span.examples is None else len(span.examples) for span in spans]
-        chances = [span.weight * copies * max(span.length, self.size) for span, copies in zip(spans, self._copies, strict=True)]
+        chances = [
+            span.weight * copies * max(span.length, self.size) for span, copies in zip(spans, self._copies, strict=True)
+        ]
         self._ends = np.cumsum(chances) / sum(chances)
         self._metadata = np.array([span.metadata for span in spans], np.float64)  # None becomes NaN
         # Integers travel as they are where all files share their type: a half or a quarter of the bytes.
         components = {span.recording.datatype.component.newbyteorder("=") for span in spans}
         self.integers = all(component.kind != "f" for component in components)
         self._carrier = components.pop() if self.integers and len(components) == 1 else np.dtype(np.float32)
+        recordings = {span.recording for span in spans}
+        self._mapped = len(recordings) <= OPEN_FILES // 2 and sum(map(len, recordings)) <= MOST_MAPPED_SAMPLES
 
     def __str__(self) -> str:
         recordings = {span.recording for span in self.spans}
@@ -64,9 +70,12 @@ class Recorded:
                     start += length * int(examples[int(example * len(examples))])
                 count = min(self.size, length)
                 start += int(position * (length - count + 1))
-                rows[i, :count] = stored = recording.stored(start, count)
-                if floats and stored.dtype.kind == "u":
-                    rows[i, :count] -= _midpoint(stored.dtype)
+                if self._mapped:
+                    rows[i, :count] = recording.stored(start, count)
+                else:
+                    recording.copy_stored(rows[i, :count], start)
+                if floats and (component := recording.datatype.component).kind == "u":
+                    rows[i, :count] -= _midpoint(component)
                 if count < self.size:
                     rows[i, count:] = 0
                 if bandwidths and (bandwidth := bandwidths.of(start, start + count)):
@@ -94,7 +103,9 @@ class Generated:
 
     def __init__(self, size: int, config: DataConfig) -> None:
         self.size, self.channel = size, config.channel
-        self.modulations = config.modulations or tuple(signals.MODULATIONS)
+        self.modulations = config.modulations or tuple(
+            name for name in signals.MODULATIONS if name not in signals.SYNONYMS
+        )
         if unknown := [name for name in self.modulations if name not in signals.MODULATIONS]:
             raise ConfigError(f"data.modulations: {unknown[0]!r} is none of {', '.join(signals.MODULATIONS)}")
 
@@ -102,7 +113,9 @@ class Generated:
         return f"generated signals of {len(self.modulations)} modulation{'s' * (len(self.modulations) != 1)}"
 
     def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
-        return Windows(seeds_of(draws[:, 0]), np.full(len(draws), self.size), np.full((len(draws), PREFIX_LENGTH), np.nan))
+        return Windows(
+            seeds_of(draws[:, 0]), np.full(len(draws), self.size), np.full((len(draws), PREFIX_LENGTH), np.nan)
+        )
 
     def elements(self, windows: Windows, device: torch.device) -> Tensor:
         generated = signals.generate(windows.payload.to(device), self.size, self.modulations, self.channel)

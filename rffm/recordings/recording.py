@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from operator import index
@@ -13,7 +14,7 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings.datatype import Datatype
-from rffm.recordings.storage import Storage, opened
+from rffm.recordings.storage import Mapped, Storage, opened
 
 GIVEN = "given"
 
@@ -109,6 +110,14 @@ class Recording:
             return opened(self.storage)[start:end]
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise RecordingError(f"{self}: it is damaged, or has changed since it was opened: {error}") from error
+
+    def copy_stored(self, out: np.ndarray, start: int) -> None:
+        """`out[:] = stored(start, len(out))` for a contiguous `out`, and quicker for a few samples of many files."""
+        start, _ = self._span(start, len(out))
+        with suppress(OSError):  # `stored` names the cause
+            if isinstance(self.storage, Mapped) and self.storage.read_into(out, start):
+                return
+        out[:] = self.stored(start, len(out))
 
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` samples as complex64, or all from `start` on."""

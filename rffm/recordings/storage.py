@@ -96,6 +96,19 @@ class Mapped:
         views = [np.ndarray((count, 2), self.component, buffer, offset, strides) for offset, count in self.runs]
         return views[0] if len(views) == 1 else _Joined(views)
 
+    def read_into(self, out: np.ndarray, start: int) -> bool:
+        """Fill `out` with one system call, if the bytes lie in the file as they should in it. Returns whether it did.
+
+        For scattered windows that beats a map, which has to be made again when files are many, and reads far ahead.
+        """
+        if len(self.runs) > 1 or self.channels > 1 or out.dtype != self.component or not hasattr(os, "preadv"):
+            return False
+        descriptor = os.open(self.file, os.O_RDONLY)
+        try:
+            return os.preadv(descriptor, [out.data], self.runs[0][0] + start * 2 * out.itemsize) == out.nbytes
+        finally:
+            os.close(descriptor)
+
 
 class _Joined:
     def __init__(self, views: list[np.ndarray]) -> None:

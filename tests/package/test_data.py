@@ -113,11 +113,17 @@ def write_sigmf(stem, data, annotations=(), **fields):
 @pytest.mark.parametrize(
     "types", [["u1"], ["i1"], [">i2"], ["<u2"], ["<u4"], ["<i4"], ["<f8"], ["u1", "<i2"], ["<u2", ">f4"]], ids=" ".join
 )
-def test_stored_samples_give_the_batch_of_their_values(types, tmp_path):
+@pytest.mark.parametrize("mapped", [0, 1 << 29], ids=["read", "mapped"])
+def test_stored_samples_give_the_batch_of_their_values(types, mapped, tmp_path, monkeypatch):
+    monkeypatch.setattr("rffm.data.windows.MOST_MAPPED_SAMPLES", mapped)
     for number, name in enumerate(types):
         dtype, generator = np.dtype(name), np.random.default_rng(number)
         order = {"<": "_le", ">": "_be"}.get(name[0], "")
-        values = generator.normal(size=60).astype(dtype) if dtype.kind == "f" else np.frombuffer(generator.bytes(60 * dtype.itemsize), dtype)
+        values = (
+            generator.normal(size=60).astype(dtype)
+            if dtype.kind == "f"
+            else np.frombuffer(generator.bytes(60 * dtype.itemsize), dtype)
+        )
         write_sigmf(tmp_path / str(number), values, datatype=f"c{dtype.kind}{8 * dtype.itemsize}{order}")
     batch = open_data([tmp_path], toy_config(data__batch_size=20))[0].at(1)
     expected = [rffm.prepare_batch(rffm.open_recording(path).read()[None], 4) for path in tmp_path.glob("*-meta")]
@@ -126,6 +132,17 @@ def test_stored_samples_give_the_batch_of_their_values(types, tmp_path):
     assert matches.any(1).all()
     assert batch.valid_tokens == batch.token_mask.sum() == 20 * 8  # 30 samples, and no more patches than they need
     assert batch.patches.shape[1] == 8
+
+
+def test_a_large_corpus_gives_the_same_windows_and_names_a_file_that_shrank(tmp_path, monkeypatch):
+    paths = write_noise(tmp_path, [500])
+    mapped = open_data(paths, toy_config())[0].at(1)
+    monkeypatch.setattr("rffm.data.windows.MOST_MAPPED_SAMPLES", 0)
+    batches = open_data(paths, toy_config())[0]
+    assert torch.equal(batches.at(1).patches, mapped.patches)
+    (tmp_path / "0.cf32").write_bytes(bytes(8))
+    with pytest.raises(rffm.RecordingError, match=r"0\.cf32.*changed"):
+        batches.at(1)
 
 
 def test_sources_have_their_own_settings_and_weights(tmp_path, monkeypatch):
@@ -158,7 +175,9 @@ def test_the_problems_of_all_sources_are_listed(tmp_path):
 
 def test_an_annotation_that_holds_the_window_gives_its_bandwidth(tmp_path):
     bands = [(0, 300, 10), (200, 200, 20)]
-    annotations = [{"sample_start": a, "sample_count": n, "freq_lower_edge": 0, "freq_upper_edge": hz} for a, n, hz in bands]
+    annotations = [
+        {"sample_start": a, "sample_count": n, "freq_lower_edge": 0, "freq_upper_edge": hz} for a, n, hz in bands
+    ]
     write_sigmf(tmp_path / "a", np.ones(2 * (1000 + WINDOW - 1), "i1"), annotations, datatype="ci8")
     source = open_data([tmp_path / "a.sigmf-meta"], configured(tmp_path, ""))[0].source
     starts = [0, 199, 200, 300 - WINDOW, 301 - WINDOW, 400 - WINDOW, 401 - WINDOW]
@@ -196,7 +215,9 @@ def test_only_training_is_augmented(tmp_path):
 def test_generated_signals_follow_their_settings():
     config = toy_config(data__modulations="[BPSK]", data__channel__snr_db="[60, 60]")
     assert config.data.channel == CHANNEL.model_copy(update={"snr_db": (60, 60)})
-    assert not torch.equal(*(open_data([], x)[0].at(1).patches for x in (config, toy_config(data__modulations="[BPSK]"))))
+    assert not torch.equal(
+        *(open_data([], x)[0].at(1).patches for x in (config, toy_config(data__modulations="[BPSK]")))
+    )
     with pytest.raises(rffm.ConfigError, match=r"data\.modulations: 'BSPK'"):
         open_data([], toy_config(data__modulations="[BSPK]"))
 
