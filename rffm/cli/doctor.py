@@ -22,7 +22,7 @@ def examine(config: Config) -> bool:
         print(f"{name:<11} {text}")
 
     settings = config.model_dump()
-    settings["data"]["sources"] = ()
+    settings["data"] = {key: settings["data"][key] for key in ("batch_size", "patches")}
     settings["compile"], settings["model"]["layers"] = False, 1
     if runtime.device.type == "cpu":
         settings["data"]["batch_size"] = CPU_BATCH_SIZE

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -99,7 +100,7 @@ def _draw(recording: "Recording", folder: Path, taken: set[str]) -> Path:
     title = f"{recording.path.name} {recording.part}".strip().encode(errors="replace").decode()
     stem = name = re.sub(r"[^\w.-]+", "_", title)[:80]
     copies = 1
-    while name.lower() in taken:  # folders of captures often repeat their names
+    while name.lower() in taken or os.path.lexists(folder / f"{name}.png"):  # captures often repeat their names
         name = f"{stem}-{(copies := copies + 1)}"
     taken.add(name.lower())
     pairs = zip(recording.captures, recording.captures[1:], strict=False)

@@ -1,6 +1,7 @@
 """From presets, files and overrides to one validated Config."""
 
 import difflib
+import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -30,6 +31,7 @@ def load_config(source: str | Path = "mini", overrides: Iterable[str] = ()) -> C
         value = parse(text, key)
         for part in reversed(key.split(".")):
             value = {part: value}
+        _anchor_paths(value, Path.cwd())
         settings = _merge(settings, value)
     return validate(settings)
 
@@ -68,8 +70,7 @@ def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[
         raise ConfigError(f"{path}: expected lines of the form `key: value`, such as `extends: mini`")
     # A section whose keys are all commented out is empty, not null.
     settings = {key: {} if value is None and _section(Config, key) else value for key, value in settings.items()}
-    if isinstance(data := settings.get("data"), dict) and isinstance(data.get("sources"), list):
-        data["sources"] = [_anchored(entry, path.absolute().parent) for entry in data["sources"]]
+    _anchor_paths(settings, path.absolute().parent)
     if "extends" not in settings:
         return settings
     parent = settings.pop("extends")
@@ -80,11 +81,20 @@ def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[
     return _merge(_read(parent, path.parent, (*children, path.resolve())), settings)
 
 
-def _anchored(source: Any, folder: Path) -> Any:
-    """A source's path is relative to the file that names it."""
-    if isinstance(source, dict) and "path" in source:
-        return source | {"path": _anchored(source["path"], folder)}
-    return str(folder / os.path.expanduser(source)) if source and isinstance(source, str) else source  # noqa: PTH111
+def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
+    """A path is relative to the file that names it."""
+
+    def anchored(entry: Any) -> Any:
+        if isinstance(entry, dict) and "path" in entry:
+            return entry | {"path": anchored(entry["path"])}
+        if not (entry and isinstance(entry, str)):
+            return entry
+        base = glob.escape(str(folder)) if glob.has_magic(entry) and not os.path.lexists(folder / entry) else folder
+        return str(Path(base, os.path.expanduser(entry)))  # noqa: PTH111
+
+    for key in "paths", "sources":
+        if isinstance(data := settings.get("data"), dict) and isinstance(data.get(key), list):
+            data[key] = list(map(anchored, data[key]))
 
 
 def _merge(base: Any, change: Any) -> Any:
@@ -127,8 +137,8 @@ def _explain(detail: Any) -> tuple[str, str]:
         )
         return key, f"unknown key; did you mean {guesses[0]}?" if guesses else "unknown key"
     if detail["type"] == "string_pattern_mismatch":
-        form = "auto, cpu, cuda or cuda:N" if key == "device" else "a complex SigMF datatype, such as ci16_le"
-        problem = f"should be {form}"
+        forms = {"device": "auto, cpu, cuda or cuda:N", "datatype": "a complex SigMF datatype, such as ci16_le"}
+        problem = f"should be {forms.get(str(parts[-1]), 'a path')}"
     problem = {"model_type": "is a section, and should hold keys", "tuple_type": "should be a list"}.get(
         detail["type"], problem
     )

@@ -23,6 +23,7 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 UnderOne = Annotated[Number, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
+FilePath = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
 
 class Section(BaseModel):
@@ -86,7 +87,7 @@ class Description(Section):
 
 
 class SourceConfig(Description):
-    path: Annotated[str, Field(min_length=1)]
+    path: FilePath
     weight: Annotated[Number, Field(ge=1e-9, le=1e9)] = 1.0
 
     @model_validator(mode="before")
@@ -96,6 +97,7 @@ class SourceConfig(Description):
 
 
 class DataConfig(Description):
+    paths: tuple[FilePath, ...] = ()
     sources: tuple[SourceConfig, ...] = ()
     batch_size: Count = 32
     patches: Annotated[Count, Field(ge=2)] = 64

@@ -1,5 +1,6 @@
 """Batches by step number. Example j of step k depends only on the seed, k and j, so no reader has any state."""
 
+import os
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH, PatchBatch
-from rffm.config import Config
+from rffm.config import Config, DataConfig
+from rffm.config.schema import Description
 from rffm.data.prepare import scaled_batch
 from rffm.data.spans import Span, find_spans
 from rffm.data.split import split
 from rffm.data.windows import DRAWS, Generated, Recorded, Windows, seeds_of
-from rffm.errors import RecordingError
+from rffm.errors import ConfigError, RecordingError, RffmError
 
 CPU = torch.device("cpu")
 STEPS_AHEAD = 2
@@ -29,15 +31,17 @@ class Batches:
     config: Config
     training: bool
 
-    def at(self, step: int, device: torch.device = CPU, examples: slice = slice(None)) -> PatchBatch:
+    def at(self, step: int, device: torch.device | str = CPU, examples: slice = slice(None)) -> PatchBatch:
         """The batch of a step. A rank takes only its own `examples` of it, and reads no others."""
+        device = torch.device(device)
         return self._finish(*self._fetch(step, device, examples), device)
 
     def over(
-        self, steps: Iterable[int], device: torch.device = CPU, examples: slice = slice(None)
+        self, steps: Iterable[int], device: torch.device | str = CPU, examples: slice = slice(None)
     ) -> Generator[PatchBatch, None, None]:
         """The same for many steps, while a thread reads ahead."""
         pending: deque[Future[tuple[Windows, Tensor]]] = deque()
+        device = torch.device(device)
         with ThreadPoolExecutor(1) as reader:
             for step in steps:
                 pending.append(reader.submit(self._fetch, step, device, examples))
@@ -47,6 +51,8 @@ class Batches:
                 yield self._finish(*pending.popleft().result(), device)
 
     def _fetch(self, step: int, device: torch.device, examples: slice) -> tuple[Windows, Tensor]:
+        if step < 0:
+            raise RffmError(f"a step is a number from 0 up, not {step}")
         generator = np.random.default_rng([self.config.seed, self.training, step])
         draws = generator.random((self.config.data.batch_size, PREFIX_LENGTH + 1 + DRAWS))[examples]  # row by row
         with torch.cuda.device(device if device.type == "cuda" else -1):  # or pinning would start up the first GPU
@@ -66,22 +72,37 @@ class Batches:
         return scaled_batch(elements, self.config.model.patch_size, windows.lengths, windows.metadata, from_integers)
 
 
-def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Batches | None]:
-    """Training batches from `paths` and `data.sources`, and validation batches where anything can be held out.
+def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:
+    """The settings with `paths`, if there are any, as `data.paths`."""
+    absolute = tuple(str(Path(os.path.expanduser(path)).absolute()) for path in paths)  # noqa: PTH111
+    return config.model_copy(update={"data": config.data.model_copy(update={"paths": absolute})}) if paths else config
 
-    With neither, signals are generated.
+
+def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Batches | None]:
+    """Training batches from `paths` (or else `data.paths`) and `data.sources`, and validation batches.
+
+    With no data, signals are generated. The second is None where nothing can be held out.
     """
-    data, patch_size = config.data, config.model.patch_size
-    window = data.patches * patch_size
-    if not (paths or data.sources):
+    data, patch_size = with_paths(config, paths).data, config.model.patch_size
+    window, recorded = data.patches * patch_size, bool(data.paths or data.sources)
+    for key in ("modulations", "channel") if recorded else Description.model_fields:
+        if getattr(data, key) != getattr(DataConfig(), key):
+            use = (
+                "generated signals; data.augment impairs recordings" if recorded else "recordings, and none were given"
+            )
+            raise ConfigError(f"data.{key} is for {use}")
+    if not recorded:
         source = Generated(window, data)
         return Batches(source, config, training=True), Batches(source, config, False) if data.validation_share else None
 
     def usable(spans: list[Span]) -> list[Span]:
         return [span for span in spans if span.length > patch_size]  # or it holds no target
 
-    groups = list(filter(None, map(usable, find_spans(paths, data))))
-    kept, held_out = map(usable, split(groups, data.validation_share, window, config.seed))
+    kept, held_out = [], []
+    for groups in find_spans(data):  # each source is split alone, so that none is held out whole
+        sides = split(list(filter(None, map(usable, groups))), data.validation_share, window, config.seed)
+        kept += usable(sides[0])
+        held_out += usable(sides[1])
     if not kept:
         raise RecordingError(
             f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict"

@@ -1,7 +1,8 @@
 """The stretches of recordings that windows are cut from, and what is known of each."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rffm.config import DataConfig, SourceConfig
-from rffm.errors import ConfigError, RecordingError
+from rffm.errors import RecordingError
 from rffm.recordings import Recording, find_recordings
+
+MOST_SCANNED_SAMPLES, SCAN_BLOCK = 1 << 28, 1 << 18
 
 
 class Span(NamedTuple):
@@ -42,29 +45,53 @@ class Bandwidths:
         return found.pop() if len(found) == 1 else None
 
 
-def find_spans(paths: Sequence[str | Path], config: DataConfig) -> list[list[Span]]:
-    """The spans of the configured sources and of `paths`, in groups that no split may part."""
-    groups: dict[object, list[Span]] = {}
-    owners: dict[object, SourceConfig] = {}
+def find_spans(config: DataConfig) -> list[list[list[Span]]]:
+    """For each source, and then for `data.paths`: the spans, in groups that no split may part."""
+    sources: list[list[list[Span]]] = []
+    owners: dict[object, tuple[SourceConfig, Recording]] = {}
     problems = []
-    for source in [*config.sources, *([None] if paths else [])]:
+    for source in [*config.sources, *([None] if config.paths else [])]:
         try:
-            if source is None:
-                found = [x for x in find_recordings(paths, config.datatype) if x.group not in owners]
-            else:
-                found = find_recordings([source.path], source.datatype or config.datatype, force=bool(source.datatype))
+            taken = (recording.path for _, recording in owners.values())
+            found = _open(source, config) if source else find_recordings(config.paths, config.datatype, skip=taken)
         except RecordingError as error:
             problems.append(str(error))
             continue
+        groups: dict[object, list[Span]] = {}
+        source = source or SourceConfig(path=".")
         for recording in found:
-            if source and (owner := owners.setdefault(recording.group, source)) is not source:
-                raise ConfigError(f"data.sources: {recording.path} is in both {owner.path} and {source.path}")
-            groups.setdefault(recording.group, []).extend(
-                _spans_of(recording, source or SourceConfig(path="."), config)
-            )
+            if (owner := owners.setdefault(recording.group, (source, recording))[0]) is not source:
+                problems.append(f"data.sources: {recording.path} is in both {owner.path} and {source.path}")
+            groups.setdefault(recording.group, []).extend(_spans_of(recording, source, config))
+        sources.append(list(groups.values()))
+    problems += _non_finite(dict.fromkeys(span.recording for groups in sources for spans in groups for span in spans))
     if problems:
         raise RecordingError("\n".join(problems))
-    return list(groups.values())
+    return sources
+
+
+def _open(source: SourceConfig, config: DataConfig) -> list[Recording]:
+    """A source's datatype replaces the files' own only where its path names their extension, and so means them."""
+    path = Path(source.path)
+    named = path.is_file() or bool(re.fullmatch(r"\.[\w-]+", path.suffix) and not path.is_dir())
+    force = named and source.datatype is not None
+    found = find_recordings([path], source.datatype or config.datatype, force=force)
+    if force and (other := next((x for x in found if x.datatype.name != source.datatype), None)):
+        raise RecordingError(f"{other}: its header gives {other.datatype.name}; take `datatype` out of its source")
+    return found
+
+
+def _non_finite(recordings: Iterable[Recording]) -> Iterator[str]:
+    """Read through the float files, smallest first, for as long as that is quick."""
+    budget = MOST_SCANNED_SAMPLES
+    for recording in sorted((x for x in recordings if x.datatype.component.kind == "f"), key=len):
+        if (budget := budget - len(recording)) < 0:
+            return
+        try:
+            for start in range(0, len(recording), SCAN_BLOCK):
+                recording.read(start, min(SCAN_BLOCK, len(recording) - start))
+        except RecordingError as error:
+            yield str(error)
 
 
 def _spans_of(recording: Recording, source: SourceConfig, config: DataConfig) -> list[Span]:

@@ -10,13 +10,15 @@ FEWEST_TO_SPLIT_BY_RECORDING = 5
 
 
 def split(groups: list[list[Span]], share: float, window: int, seed: int) -> tuple[list[Span], list[Span]]:
-    """Hold out `share` of the recordings, and of each data set's examples."""
+    """Hold out `share` of one source's recordings, and of each data set's examples."""
     if not share:
         return list(itertools.chain(*groups)), []
     recordings = [spans for spans in groups if spans[0].examples is None]
     if len(recordings) >= FEWEST_TO_SPLIT_BY_RECORDING:
+        held = _held_out([sum(span.length for span in spans) for spans in recordings], share, seed)
         training, validation = (
-            [span for i in side for span in recordings[i]] for side in _deal(len(recordings), share, seed)
+            [span for i, spans in enumerate(recordings) if (i in held) == side for span in spans]
+            for side in (False, True)
         )
     else:
         sides = [_by_time(spans, share, window) for spans in recordings]
@@ -26,6 +28,17 @@ def split(groups: list[list[Span]], share: float, window: int, seed: int) -> tup
             for spans, side in zip((training, validation), _deal(len(span.examples), share, seed), strict=True):
                 spans += [span._replace(examples=span.examples[side])] if len(side) else []
     return training, validation
+
+
+def _held_out(sizes: list[int], share: float, seed: int) -> set[int]:
+    """A random `share` of the recordings, passing over any that would take too many of the samples with it."""
+    room, count = sum(sizes) * max(0.25, min(2 * share, (1 + share) / 2)), max(1, round(share * len(sizes)))
+    held: set[int] = set()
+    for i in np.random.default_rng(seed).permutation(len(sizes)).tolist():
+        if len(held) < count and sizes[i] <= room:
+            held.add(i)
+            room -= sizes[i]
+    return held
 
 
 def _deal(count: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from rffm.config import Config
-from rffm.data import Batches, open_data
-from rffm.errors import RffmError
+from rffm.data import Batches, open_data, with_paths
+from rffm.errors import RecordingError, RffmError
 from rffm.objectives import Task, build_task
 from rffm.optim import build_step
 from rffm.pretrain.display import Display
@@ -42,7 +42,8 @@ def pretrain(
     config: Config, out: str | Path, data: Sequence[str | Path] | str | Path = (), quiet: bool = False
 ) -> Outcome:
     """Train on the files and folders of `data`, or else on generated signals, and keep the run in `out`."""
-    training, held_out = open_data([data] if isinstance(data, str | Path) else data, config)
+    config = with_paths(config, [data] if isinstance(data, str | Path) else data)  # so that the run records them
+    training, held_out = open_data([], config)
     task, train = build_task(config), config.train
     step = build_step(task, config)
     peak_rates = [group["lr"] for group in step.optimizer.param_groups]
@@ -59,7 +60,12 @@ def pretrain(
             started, last = time.perf_counter(), number == train.steps
             for group, peak in zip(step.optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * learning_rate_factor(number, train)
-            batch = next(batches)
+            try:
+                batch = next(batches)
+            except RecordingError:  # the weights are sound, so keep them
+                if number > 1:
+                    display.say(f"saved {folder.save(number - 1, task, step.optimizer)}")
+                raise
             result = step(batch)
             tokens, seconds = tokens + batch.valid_tokens, seconds + time.perf_counter() - started
             display.trained(number, result.loss, tokens / seconds)
@@ -85,8 +91,6 @@ def _describe(config: Config, task: Task, runtime: Runtime, training: Batches, h
         "model": f"{config.model.name}, {sum(parameter.numel() for parameter in task.parameters()):,} parameters",
         **runtime.describe(),
         "training": training.source,
-        "validation": held_out.source
-        if held_out
-        else "none: data.validation_share is 0, or the recordings are too short",
+        "validation": held_out.source if held_out else "none: the share is 0, or the recordings are too short",
     }
     return "\n".join(f"{name:<11} {text}" for name, text in lines.items())

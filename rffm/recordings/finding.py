@@ -19,33 +19,41 @@ _MAYBE_BLUE = (".tmp", ".prm")  # other programs use these too
 Paths = str | Path | Iterable[str | Path]
 
 
-def find_recordings(paths: Paths, datatype: str | None = None, *, force: bool = False) -> list[Recording]:
+def find_recordings(
+    paths: Paths, datatype: str | None = None, *, force: bool = False, skip: Iterable[Path] = ()
+) -> list[Recording]:
     """Every recording of the files, folders and globs, each once. All files that cannot be read are listed together.
 
     `datatype` is for files that give no type of their own, or with `force` for all headerless and SigMF files.
+    The files in `skip` are left out, under any name.
     """
-    recordings, problems = survey(paths, datatype, force=force)
+    recordings, problems = survey(paths, datatype, force=force, skip=skip)
     if problems:
         raise RecordingError("\n".join(problems))
     warn_of(recordings)
     return recordings
 
 
-def survey(paths: Paths, datatype: str | None = None, *, force: bool = False) -> tuple[list[Recording], list[str]]:
+def survey(
+    paths: Paths, datatype: str | None = None, *, force: bool = False, skip: Iterable[Path] = ()
+) -> tuple[list[Recording], list[str]]:
     """The recordings that can be read, in order of their paths, and a message for each file that cannot."""
     if datatype:
         Datatype.parse(datatype)  # one message, in place of one for each file
     problems: list[str] = []
     listed = [paths] if isinstance(paths, str | Path) else paths
-    files = {file for path in listed for file in _files(Path(path).expanduser(), problems)}
+    # Path.expanduser raises for an unknown user.
+    files = {file for path in listed for file in _files(Path(os.path.expanduser(path)), problems)}  # noqa: PTH111
     held: dict[object, list[Recording]] = {}  # by their file of samples, to which several names can lead
-    seen = set()
+    seen, skipped = set(), set(map(_identity, skip))
     for file in sorted(files, key=lambda file: (file.suffix != sigmf.META, str(file))):  # metadata claims its data
         if (identity := _identity(file)) in seen or (
             file.suffix == sigmf.DATA and file.with_suffix(sigmf.META) in files
         ):
             continue
         seen.add(identity)
+        if identity in skipped:
+            continue
         try:
             found = recordings_in(file, functools.partial(_datatype, file, datatype, force))
         except RecordingError as error:
@@ -54,7 +62,7 @@ def survey(paths: Paths, datatype: str | None = None, *, force: bool = False) ->
         seen.add(data := _identity(found[0].path))
         if (first := held.setdefault(data, found)) is not found and _meaning(first) != _meaning(found):
             problems.append(f"{file}: another file describes {found[0].path.name} differently. Keep one of them")
-    recordings = itertools.chain(*held.values())
+    recordings = itertools.chain(*(found for data, found in held.items() if data not in skipped))
     return sorted(recordings, key=lambda recording: str(recording.path)), sorted(set(problems))
 
 
@@ -64,8 +72,12 @@ def _meaning(recordings: list[Recording]) -> list[object]:
 
 def _datatype(file: Path, datatype: str | None, force: bool, reader: Reader) -> str | None:
     if reader is headerless.read_headerless:
-        # `.data` means cu8 only by rtl_433's habit, so the user's word wins there too.
-        return datatype if force or file.suffix.lower() == ".data" or not headerless.datatype_of(file) else None
+        if datatype not in (None, "cu8") and not force and file.suffix.lower() == ".data":
+            raise RecordingError(  # cu8 is only rtl_433's habit, and the datatype may be meant for other files
+                f"`.data` usually holds cu8, and {datatype} was given for untyped files. Say which it is: "
+                "give these files a source with a datatype of its own, or use --force"
+            )
+        return datatype if force or not headerless.datatype_of(file) else None
     return datatype if force and reader in (sigmf.read_pair, sigmf.read_archive) else None
 
 

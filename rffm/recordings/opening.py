@@ -1,5 +1,6 @@
 """Which format reads a file. A new format is a file with a reader, and a row in the tables here."""
 
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -60,7 +61,7 @@ def open_recording(
 
     Where a file holds several, `member` picks one of an archive or a MATLAB variable, and `channel` a channel.
     """
-    path = Path(path).expanduser().absolute()
+    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
     held = recordings_in(path, lambda _: datatype)
     if datatype and held[0].datatype != Datatype.parse(datatype):
         raise RecordingError(f"{path}: its array is {held[0].datatype.name}, not {datatype}. Give no datatype")

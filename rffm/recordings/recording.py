@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from operator import index
@@ -90,10 +88,11 @@ class Recording:
         return ", ".join(filter(None, (self.member, None if self.channel is None else f"channel {self.channel}")))
 
     @cached_property
-    def group(self) -> tuple[str, str]:
+    def group(self) -> tuple[int, int, str]:
         """Equal for recordings that may hold the same signal, and so belong on one side of a split."""
         # An archive's members are captures of their own, but MATLAB variables are often computed from each other.
-        return os.path.realpath(self.path), "" if self.format == "MATLAB" else self.member or ""
+        status = self.path.stat()
+        return status.st_dev, status.st_ino, "" if self.format == "MATLAB" else self.member or ""
 
     @property
     def center_frequency(self) -> float | None:
@@ -114,9 +113,11 @@ class Recording:
     def copy_stored(self, out: np.ndarray, start: int) -> None:
         """`out[:] = stored(start, len(out))` for a contiguous `out`, and quicker for a few samples of many files."""
         start, _ = self._span(start, len(out))
-        with suppress(OSError):  # `stored` names the cause
+        try:
             if isinstance(self.storage, Mapped) and self.storage.read_into(out, start):
                 return
+        except (OSError, EOFError) as error:
+            raise RecordingError(f"{self}: it has changed since it was opened: {error}") from error
         out[:] = self.stored(start, len(out))
 
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:

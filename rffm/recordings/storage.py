@@ -105,7 +105,9 @@ class Mapped:
             return False
         descriptor = os.open(self.file, os.O_RDONLY)
         try:
-            return os.preadv(descriptor, [out.data], self.runs[0][0] + start * 2 * out.itemsize) == out.nbytes
+            if os.preadv(descriptor, [out.data], self.runs[0][0] + start * 2 * out.itemsize) < out.nbytes:
+                raise EOFError("it has become shorter")
+            return True
         finally:
             os.close(descriptor)
 

@@ -52,13 +52,16 @@ def impair(samples: Tensor, seeds: Tensor, impairments: Impairments, lengths: Te
         planes = planes / torch.where(peak > 0, peak, 1)
         if impairments.clock_offset_ppm:
             planes = _resample(planes, values["clock_offset_ppm"], impairments.clock_offset_ppm[1])
-        planes = receive(F.pad(planes, (past, 0)), past, keys[part], values, None if valid is None else valid[part])
+        planes = receive(F.pad(planes, (past, 0)), past, keys[part], values, causal=True)
         impaired[part] = torch.complex(*(planes * peak))
-    return impaired
+    return impaired if valid is None else torch.where(valid, impaired, 0)
 
 
-def receive(planes: Tensor, past: int, keys: Tensor, drawn: Drawn, valid: Tensor | None = None) -> Tensor:
-    """All that follows the clock. The first `past` samples only feed the echoes, and are dropped."""
+def receive(planes: Tensor, past: int, keys: Tensor, drawn: Drawn, causal: bool = False) -> Tensor:
+    """All that follows the clock. The first `past` samples only feed the echoes, and are dropped.
+
+    If `causal`, noise follows the power so far. That of the whole row would tell a model of a burst to come.
+    """
     samples = planes.shape[2] - past
     if drawn.keys() & {"multipath_delay", "rician_k_db", "doppler"}:
         planes = _fade(planes, past, keys, drawn)
@@ -67,13 +70,13 @@ def receive(planes: Tensor, past: int, keys: Tensor, drawn: Drawn, valid: Tensor
     if drawn.keys() & {"iq_gain_db", "iq_phase_deg"}:
         planes = _unbalance(planes, keys, drawn)
     if "snr_db" in drawn:
-        if valid is None:
+        if causal:
+            power = planes.double().square().sum(0).cumsum(1) / (1 + _time(samples, planes.device))
+        else:
             power = energy(planes) / samples
-        else:  # echoes reach into the padding
-            power = energy(torch.where(valid, planes, 0)) / valid.sum(1, keepdim=True).clamp_min(1)
         deviation = (power / _ratio(drawn["snr_db"])).sqrt().float()
         planes = normal(keys, Stream.NOISE, samples).mul_(deviation).add_(planes)
-    return planes if valid is None else torch.where(valid, planes, 0)
+    return planes
 
 
 def _ratio(decibels: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def test_an_example_depends_only_on_seed_step_and_place(recorded, tmp_path):
     paths = write_noise(tmp_path, [500] * 6) if recorded else []
 
     def batch(step, **changes):
-        return open_data(paths, toy_config(data__sample_rate=1e6, **changes))[0].at(step)
+        return open_data(paths, toy_config(data__sample_rate=1e6 if recorded else "null", **changes))[0].at(step)
 
     large = batch(7, data__batch_size=20)
     assert_close(batch(7).patches, large.patches[:3])
@@ -157,15 +157,16 @@ def test_sources_have_their_own_settings_and_weights(tmp_path, monkeypatch):
 """
     config = configured(tmp_path, sources, data__batch_size=2000)
     monkeypatch.chdir(tmp_path / "captures")
-    batch = open_data(["b.cu8", "c.cu8"], config)[0].at(1)
+    batch = open_data(["."], config)[0].at(1)
     assert (batch.metadata[:, 0].long().bincount() / 2000).tolist() == pytest.approx([0, 0.75, 0.125, 0.125], abs=0.03)
     assert torch.equal(batch.metadata_mask[:, 1], batch.metadata[:, 0] == 1)
 
 
 def test_a_file_in_two_sources_is_refused(tmp_path):
     write_noise(tmp_path, [100])
-    with pytest.raises(rffm.ConfigError, match=r"0\.cf32 is in both"):
-        open_data([], configured(tmp_path, "  sources: [0.cf32, '*.cf32']"))
+    (tmp_path / "link.cf32").hardlink_to(tmp_path / "0.cf32")
+    with pytest.raises(rffm.RecordingError, match=r"link\.cf32 is in both"):
+        open_data([], configured(tmp_path, "  sources: [0.cf32, 'l*.cf32']"))
 
 
 def test_the_problems_of_all_sources_are_listed(tmp_path):
@@ -225,3 +226,53 @@ def test_generated_signals_follow_their_settings():
 def test_preparation_leaves_the_samples_alone():
     rffm.prepare_batch(samples := noise(2, 8), 4, lengths=[8, 3])
     assert torch.equal(samples, noise(2, 8))
+
+
+def test_a_datatype_replaces_only_the_types_that_it_is_meant_for(tmp_path):
+    (folder := tmp_path / "run [2]").mkdir()
+    for name in "a.raw", "b.cs16":
+        (folder / name).write_bytes(bytes(range(200)))
+
+    def types(text):
+        return sorted(span.recording.datatype.name for span in open_data([], configured(folder, text))[0].source.spans)
+
+    assert types("  sources: [{path: ., datatype: ci8}]") == ["ci16_le", "ci8"]
+    assert types("  sources: [{path: '*.cs16', datatype: ci8}]") == ["ci8"]
+    (folder / "c.data").write_bytes(bytes(range(200)))
+    with pytest.raises(rffm.RecordingError, match=r"c\.data: .*Say which"):
+        types("  datatype: ci8\n  paths: [.]")
+    assert types("  datatype: ci8\n  paths: [.]\n  sources: [{path: c.data, datatype: cu8}]") == [
+        "ci16_le",
+        "ci8",
+        "cu8",
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_neither_most_of_the_samples_nor_a_whole_source_is_held_out(seed, tmp_path):
+    write_noise(tmp_path, [500, 500, 90_000, 500, 500, 900])
+    config = toy_config(seed=seed, data__sources=f"[{tmp_path}/5.cf32]")
+    training, validation = open_data([tmp_path], config)
+    assert {"2.cf32", "5.cf32"} <= {span.recording.path.name for span in training.source.spans}
+    assert sum(span.length for span in validation.source.spans) == 90 + 500
+
+
+def test_augmentation_tells_nothing_of_a_later_burst():
+    quiet = noise(1, 64)
+    burst = quiet * torch.tensor([1.0] * 32 + [100.0] * 32)
+    causal = CHANNEL.model_copy(update={"clock_offset_ppm": None})
+    assert_close(*(rffm.signals.impair(x, torch.tensor([1]), causal)[:, :32] for x in (quiet, burst)))
+
+
+def test_non_finite_samples_are_listed_before_the_first_step(tmp_path):
+    for name in "ab":
+        noise(400_000).index_fill(0, torch.tensor(300_001), torch.nan).numpy().tofile(tmp_path / f"{name}.cf32")
+    with pytest.raises(rffm.RecordingError, match=r"a\.cf32: sample 300,001 .*\n.*b\.cf32"):
+        open_data([tmp_path], toy_config())
+
+
+def test_settings_for_the_other_kind_of_data_are_refused(tmp_path):
+    with pytest.raises(rffm.ConfigError, match=r"data\.datatype is for recordings"):
+        open_data([], toy_config(data__datatype="ci8"))
+    with pytest.raises(rffm.ConfigError, match=r"data\.channel is for generated"):
+        open_data(write_noise(tmp_path, [100]), toy_config(data__channel__snr_db=3))

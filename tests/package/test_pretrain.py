@@ -64,11 +64,25 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
-def test_a_run_that_fails_at_once_frees_its_folder(tmp_path):
-    np.full(1000, np.nan, np.complex64).tofile(tmp_path / "a.cf32")
-    with pytest.raises(rffm.RecordingError, match="NaN"):
-        pretrain(toy_config(**BRIEF), tmp_path / "run", tmp_path / "a.cf32", quiet=True)
-    assert not list((tmp_path / "run").iterdir())
+@pytest.mark.parametrize("failing", [1, 3])
+def test_a_run_whose_data_fails_keeps_what_it_learned_or_frees_its_folder(failing, tmp_path, monkeypatch):
+    def over(self, steps, device):
+        yield from map(self.at, range(1, failing))
+        raise rffm.RecordingError("gone")
+
+    monkeypatch.setattr(rffm.data.Batches, "over", over)
+    with pytest.raises(rffm.RecordingError, match="gone"):
+        pretrain(toy_config(**BRIEF), tmp_path, quiet=True)
+    assert [path.name for path in checkpoints(tmp_path)] == ["step-00000002.safetensors"] * (failing > 1)
+    assert any(tmp_path.iterdir()) == (failing > 1)
+
+
+def test_a_runs_settings_name_its_data(tmp_path, monkeypatch):
+    np.arange(2000).astype("u1").tofile(tmp_path / "a.cu8")
+    monkeypatch.chdir(tmp_path)
+    first = pretrain(toy_config(**BRIEF), "first", "a.cu8", quiet=True)
+    again = pretrain(rffm.load_config("first/config.yaml"), "again", quiet=True)
+    assert first.checkpoint.read_bytes() == again.checkpoint.read_bytes()
 
 
 def test_silence_and_constants_train(tmp_path):

@@ -14,7 +14,7 @@ def types(*arguments, **options):
 
 def test_a_folder_gives_each_capture_once(tmp_path):
     (tmp_path / "deep").mkdir()
-    for name in "README.md", ".DS_Store", "._a.cu8", "a.cu8", "deep/b.data", "c.raw":
+    for name in "README.md", ".DS_Store", "._a.cu8", "a.cu8", "deep/b.bin", "c.raw":
         write(tmp_path / name, bytes(8))
     write_sigmf(tmp_path / "c", bytes(8))
     write_sigmf(tmp_path / "d", bytes(8), dataset="other.bin")
@@ -22,7 +22,7 @@ def test_a_folder_gives_each_capture_once(tmp_path):
     (tmp_path / "link.cu8").symlink_to(tmp_path / "a.cu8")
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
     own = {"a.cu8": "cu8", "c.sigmf-data": "ci8", "other.bin": "ci8", "e.bin": "ci16_le"}
-    expected = own | {"b.data": "cu16_le", "c.raw": "cu16_le"}
+    expected = own | {"b.bin": "cu16_le", "c.raw": "cu16_le"}
     assert sorted(types([tmp_path, tmp_path / "deep"], "cu16_le")) == sorted(expected.items())
     assert dict(types([tmp_path], "cu16_le", force=True)) == dict.fromkeys(expected, "cu16_le") | {"e.bin": "ci16_le"}
 
