@@ -5,9 +5,11 @@ on page faults. Like a GPU's caching allocator, the arena keeps what it has mapp
 """
 
 import bisect
+import ctypes
 import math
 import mmap
 import os
+import platform
 import threading
 import weakref
 from collections import deque
@@ -90,3 +92,9 @@ def release() -> None:
     """Give the memory back to the system. A region that still holds a tensor goes when that tensor does."""
     with _lock:
         _regions.clear()
+
+
+def trim_heap() -> None:
+    """Have glibc give back the free pages of its heap, which the arena's tensors will not reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

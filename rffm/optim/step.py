@@ -17,6 +17,7 @@ from rffm.optim.buffers import Buffers
 from rffm.optim.program import Report, check_rows, forward_backward, whole_step
 from rffm.runtime import Runtime
 from rffm_kernels import BackendError, squared_norms
+from rffm_kernels.arena import trim_heap
 from rffm_kernels.backends import fingerprint
 
 
@@ -40,6 +41,7 @@ class Step:
         self.clip_norm, self.micro_batch_tokens = runtime.config.optimizer.clip_norm, micro_batch_tokens
         self._buffers: Buffers | None = None
         self._prepare()
+        trim_heap()  # where the weights were, before they moved into the buffers
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_buffers": None}  # a copy's tensors are no parts of them
