@@ -59,8 +59,8 @@ def forward_backward(
         before.loss * (1 - share) + this.loss * share,
         before.terms + this.terms,
         before.target_patches + this.target_patches,
-        inputs._replace(finite=inputs.finite & before.inputs.finite),
-        forward._replace(finite=forward.finite & before.forward.finite),
+        Check(inputs.stage, inputs.names, inputs.finite & before.inputs.finite),
+        Check(forward.stage, forward.names, forward.finite & before.forward.finite),
         tuple(i for i in trained if i in gradients or i in before.reached),
     )
 
