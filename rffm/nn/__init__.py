@@ -1,0 +1,1 @@
+"""The classifier toolkit, on the module paths of rfml.nn."""
