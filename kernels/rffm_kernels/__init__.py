@@ -7,6 +7,7 @@ from rffm_kernels.ops.attention import causal_attention
 from rffm_kernels.ops.blocks import attention_block, mlp_block
 from rffm_kernels.ops.norm import add_rms_norm
 from rffm_kernels.ops.patch_mse import patch_mse
+from rffm_kernels.ops.prepare import prepare_patches
 from rffm_kernels.ops.project import project
 from rffm_kernels.ops.rope import qk_norm_rope, rope_tables
 from rffm_kernels.ops.swiglu import swiglu
@@ -25,6 +26,7 @@ __all__ = [
     "choose_backend",
     "mlp_block",
     "patch_mse",
+    "prepare_patches",
     "project",
     "qk_norm_rope",
     "rope_tables",

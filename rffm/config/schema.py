@@ -103,6 +103,7 @@ class DataConfig(Description):
     patches: Annotated[Count, Field(ge=2)] = 64
     validation_share: UnderOne = 0.1
     metadata_dropout: Share = 0.2
+    remove_carrier: bool = True
     augment: Impairments = Impairments()
     modulations: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     channel: Impairments = CHANNEL

@@ -68,8 +68,8 @@ class Batches:
             elements = torch.view_as_real(
                 signals.impair(samples, seeds.to(device), augment, lengths.to(device))
             ).flatten(1)
-        from_integers = self.source.integers and not augment
-        return scaled_batch(elements, self.config.model.patch_size, windows.lengths, windows.metadata, from_integers)
+        size, remove, backend = self.config.model.patch_size, self.config.data.remove_carrier, self.config.backend
+        return scaled_batch(elements, size, windows.lengths, windows.metadata, remove, backend)
 
 
 def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rffm.batch import PREFIX_LENGTH, PatchBatch
 from rffm.errors import RffmError
+from rffm_kernels import prepare_patches
 
 
 def prepare_batch(
@@ -15,11 +16,13 @@ def prepare_batch(
     patch_size: int,
     lengths: Tensor | ArrayLike | None = None,
     metadata: Tensor | ArrayLike | None = None,
+    remove_carrier: bool = True,
+    backend: str = "auto",
 ) -> PatchBatch:
-    """Cut complex windows (B, S) into patches, and divide patch i by the RMS of patches 0 to i.
+    """Cut complex windows (B, S) into patches, and take from patch i the RMS and the mean frequency of patches 0 to i.
 
-    So the receiver's gain does not matter, and no patch learns anything of a later sample. `lengths` (B,) gives each
-    window's valid samples. `metadata` (B, 3) is sample rate, center frequency and bandwidth: Hz, or else None or NaN.
+    So the receiver's gain and tuning do not matter, and no patch learns anything of a later sample. `lengths` (B,) is
+    each window's valid samples. `metadata` (B, 3) is sample rate, center frequency and bandwidth: Hz, None or NaN.
     """
     samples = samples if isinstance(samples, Tensor) else torch.from_numpy(np.require(samples, requirements=["C", "W"]))
     if patch_size < 1:
@@ -34,27 +37,21 @@ def prepare_batch(
     if hertz.shape != (windows, PREFIX_LENGTH):
         raise RffmError(f"metadata must have shape {(windows, PREFIX_LENGTH)}, not {hertz.shape}")
     elements = F.pad(torch.view_as_real(samples.resolve_conj()).flatten(1), (0, 2 * (-size % patch_size)))
-    return scaled_batch(elements, patch_size, counts, hertz)
+    return scaled_batch(elements, patch_size, counts, hertz, remove_carrier, backend)
 
 
 def scaled_batch(
-    elements: Tensor, patch_size: int, lengths: np.ndarray, hertz: np.ndarray, from_integers: bool = False
+    elements: Tensor, patch_size: int, lengths: np.ndarray, hertz: np.ndarray, remove_carrier: bool, backend: str
 ) -> PatchBatch:
     """The same for whole patches of interleaved I and Q, (B, 2S), which it overwrites. It never waits for a GPU."""
     device, patches = elements.device, elements.unflatten(1, (-1, 2 * patch_size))
-    ends = patch_size * np.arange(1, patches.shape[1] + 1)
-    seen = _to(np.minimum(ends, lengths[:, None]), device)
-    mask = torch.ones_like(patches, dtype=torch.bool)
+    counts, mask = _to(lengths.astype(np.int64), device), torch.ones_like(patches, dtype=torch.bool)
     if (lengths < elements.shape[1] // 2).any():
-        torch.lt(torch.arange(elements.shape[1], device=device), 2 * seen[:, -1:], out=mask.flatten(1))
+        torch.lt(torch.arange(elements.shape[1], device=device), 2 * counts[:, None], out=mask.flatten(1))
         patches.masked_fill_(~mask, 0)
-    # Squares of floats may overflow or vanish in float32, and those of integers cannot.
-    norms = torch.linalg.vector_norm(patches, dim=-1, dtype=None if from_integers else torch.float64)
-    energy = norms.double().square().cumsum(1)
-    gain = torch.where(energy == 0, 0, (seen / energy).sqrt()).clamp_max(torch.finfo(patches.dtype).max)
     known = ~np.isnan(hertz)
     tokens = (known.sum(1) + -(-lengths.astype(np.int64) // patch_size)).tolist()
-    scaled = patches.mul_(gain.to(patches.dtype)[..., None]).float()
+    scaled = prepare_patches(patches, counts, remove_carrier, backend)
     return PatchBatch(_to(hertz, device), _to(known, device), scaled, mask, tokens)
 
 

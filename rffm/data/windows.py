@@ -99,8 +99,6 @@ def _midpoint(unsigned: np.dtype) -> float:
 class Generated:
     """Modulated signals without end. They have no sample rate or frequency."""
 
-    integers = False
-
     def __init__(self, size: int, config: DataConfig) -> None:
         self.size, self.channel = size, config.channel
         self.modulations = config.modulations or tuple(
