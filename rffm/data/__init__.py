@@ -1,6 +1,5 @@
-"""Recordings to windows to PatchBatches."""
+"""Recordings to PatchBatches, and labelled Datasets. Names load on first use, so pretraining does without pandas."""
 
-from rffm.data.batches import Batches, open_data, with_paths
-from rffm.data.prepare import prepare_batch
+import lazy_loader
 
-__all__ = ["Batches", "open_data", "prepare_batch", "with_paths"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,9 @@
 """Errors of the classifier toolkit. Each is also the built-in error that a program written for rfml catches."""
 
+from collections.abc import Collection
+from itertools import islice
+from numbers import Integral, Real
+
 from rffm.errors import RffmError
 
 
@@ -12,3 +16,18 @@ class UnknownLabelError(RffmError, KeyError):
 
     def __str__(self) -> str:
         return Exception.__str__(self)  # KeyError's puts the message in quotes
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ArgumentError(f"{name} must be a whole number of 1 or more, not {value!r}")
+
+
+def check_share(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ArgumentError(f"{name} must be above 0 and below 1, not {value!r}")
+
+
+def listed(items: Collection[object], most: int = 30) -> str:
+    """For a message."""
+    return ", ".join(map(str, islice(items, most))) + (f" and {len(items) - most:,} more" if len(items) > most else "")

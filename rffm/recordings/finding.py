@@ -66,6 +66,15 @@ def survey(
     return sorted(recordings, key=lambda recording: str(recording.path)), sorted(set(problems))
 
 
+def captures_in(path: Path) -> list[Path]:
+    """The path if it is a capture, or those under it, which may be none. Nothing is opened as a recording."""
+    problems: list[str] = []
+    files = list(_captures(path, set(), problems))
+    if problems:
+        raise RecordingError("\n".join(problems))
+    return files
+
+
 def _meaning(recordings: list[Recording]) -> list[object]:
     return [(found.datatype, found.sample_rate, found.captures, found.annotations) for found in recordings]
 

@@ -34,6 +34,7 @@ class Annotation(NamedTuple):
     length: int
     label: str | None = None
     bandwidth: float | None = None
+    fields: tuple[tuple[str, str | float], ...] = ()  # its other keys and values, such as ("rffm:snr_db", 10.0)
 
 
 class Origins(NamedTuple):

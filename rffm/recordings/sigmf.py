@@ -152,7 +152,7 @@ def _annotations(
         low, high = segment.freq_lower_edge, segment.freq_upper_edge
         bandwidth = high - low if low is not None and high is not None and high > low else None
         if end > start:
-            annotations.append(Annotation(start, end - start, segment.label or None, bandwidth))
+            annotations.append(Annotation(start, end - start, segment.label or None, bandwidth, segment.others))
     warning = f"{outside:,} of its annotations reach outside its samples, and are trimmed. Is the data cut short?"
     return tuple(annotations), (warning,) if outside else ()
 

@@ -14,7 +14,7 @@ from rffm.recordings.storage import Extent
 T = TypeVar("T")
 
 
-def _tidy(label: str) -> str:
+def tidy(label: str) -> str:
     """Labels that look the same must be one class."""
     return " ".join(unicodedata.normalize("NFC", label).replace("\0", " ").split())
 
@@ -25,7 +25,7 @@ def _segments(value: object) -> object:
     return [segment for segment in value if segment != {}] if isinstance(value, list) else value
 
 
-Label = Annotated[str, AfterValidator(_tidy)]
+Label = Annotated[str, AfterValidator(tidy)]
 Segments = Annotated[list[T], BeforeValidator(_segments)]
 
 
@@ -50,12 +50,18 @@ class CaptureSegment(_Core):
     sample_rate: Number | None = Field(None, alias="sdrangel:sample_rate")
 
 
-class AnnotationSegment(_Core):
+class AnnotationSegment(_Core, extra="allow"):
     sample_start: Whole
     sample_count: Whole | None = None
     label: Label | None = None
     freq_lower_edge: Number | None = None
     freq_upper_edge: Number | None = None
+
+    @property
+    def others(self) -> tuple[tuple[str, str | float], ...]:
+        """The other fields that have a namespace and a single value."""
+        extra = (self.model_extra or {}).items()
+        return tuple((key, value) for key, value in extra if ":" in key and isinstance(value, str | int | float))
 
 
 class Metadata(BaseModel):

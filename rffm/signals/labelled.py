@@ -1,4 +1,4 @@
-"""A folder of labelled examples, as SigMF."""
+"""Labelled examples, and a folder of them as SigMF."""
 
 import hashlib
 import itertools
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import ValidationError
 
@@ -29,14 +30,29 @@ BATCH_SAMPLES = 2**22
 SAMPLE_BYTES = 8
 
 
+class Recipe:
+    """Numbered examples of each class at each SNR. A name in `classes` may also be one of GROUPS."""
+
+    def __init__(
+        self, classes: Sequence[str], snrs: Sequence[float], length: int, seed: int, channel: Impairments
+    ) -> None:
+        self.names = list(dict.fromkeys(name for entry in classes for name in GROUPS.get(entry, [entry])))
+        look_up(self.names)
+        self._length, self._seed, self._channels = length, seed, {snr: _with_noise(channel, snr) for snr in snrs}
+        self.pairs = list(itertools.product(self.names, self._channels))
+
+    def examples(self, name: str, snr: float, indices: torch.Tensor) -> Iterator[np.ndarray]:
+        """In batches of shape (B, length), complex64."""
+        for seeds in (indices + _first_seed(self._seed, name, snr)).split(max(1, BATCH_SAMPLES // self._length)):
+            yield generate(seeds, self._length, [name], self._channels[snr]).samples.numpy()
+
+
 def write_labelled(
     out: Path, classes: Sequence[str], snrs: Sequence[float], count: int, length: int, seed: int, channel: Impairments
 ) -> int:
     """Write `count` examples of each class at each SNR, and return their number. Every file holds every pair alike."""
-    names = list(dict.fromkeys(name for entry in classes for name in GROUPS.get(entry, [entry])))
-    look_up(names)
-    channels = {snr: _with_noise(channel, snr) for snr in snrs}
-    pairs = len(names) * len(channels)
+    recipe = Recipe(classes, snrs, length, seed, channel)
+    pairs = len(recipe.pairs)
     per_file = max(1, min(count // FEWEST_FILES, FILE_EXAMPLES // pairs))
     try:
         _claim(out, pairs * count * length * SAMPLE_BYTES)
@@ -44,11 +60,11 @@ def write_labelled(
             indices = torch.arange(first, min(first + per_file, count))
             labels: list[tuple[str, float]] = []
             with (out / f"synth-{number:05}.sigmf-data").open("xb") as file:
-                for name, snr in itertools.product(names, channels):
-                    file.writelines(_examples(name, indices + _first_seed(seed, name, snr), length, channels[snr]))
+                for name, snr in recipe.pairs:
+                    file.writelines(x.astype("<c8", copy=False).tobytes() for x in recipe.examples(name, snr, indices))
                     labels += [(name, snr)] * len(indices)
             with (out / f"synth-{number:05}.sigmf-meta").open("x") as text:  # last, so it never promises absent data
-                json.dump(_metadata(labels, length, names, seed, channel), text, indent=1)
+                json.dump(_metadata(labels, length, recipe.names, seed, channel), text, indent=1)
     except OSError as error:
         raise RffmError(f"cannot write to {out}: {error.strerror or error}") from error
     return pairs * count
@@ -74,11 +90,6 @@ def _claim(out: Path, size: int) -> None:
 def _first_seed(seed: int, name: str, snr: float) -> int:
     """Hashed, so that sets written with neighbouring seeds share no example."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {name} {float(snr)}".encode(), digest_size=8).digest()) >> 2
-
-
-def _examples(name: str, seeds: torch.Tensor, length: int, channel: Impairments) -> Iterator[bytes]:
-    for batch in seeds.split(max(1, BATCH_SAMPLES // length)):
-        yield generate(batch, length, [name], channel).samples.numpy().astype("<c8", copy=False).tobytes()
 
 
 def _metadata(

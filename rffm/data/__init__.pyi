@@ -1,0 +1,15 @@
+from . import converters as converters
+from . import dataset as dataset
+from . import dataset_builder as dataset_builder
+from . import encoder as encoder
+from . import factory as factory
+from .batches import Batches as Batches
+from .batches import open_data as open_data
+from .batches import with_paths as with_paths
+from .dataset import Dataset as Dataset
+from .dataset_builder import DatasetBuilder as DatasetBuilder
+from .encoder import Encoder as Encoder
+from .factory import build_dataset as build_dataset
+from .generated import generate_dataset as generate_dataset
+from .labelled import load_labelled as load_labelled
+from .prepare import prepare_batch as prepare_batch

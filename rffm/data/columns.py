@@ -1,0 +1,33 @@
+"""The columns that mean something to rffm."""
+
+from collections.abc import Hashable
+
+import pandas as pd
+
+from rffm.data.errors import ArgumentError, listed
+
+RAILS = ["I", "Q"]
+MODULATION, LABEL, SNR = "Modulation", "Label", "SNR"
+FILE, SAMPLE_RATE = "File", "SampleRate"
+# Where a row came from: a number for its recording, and the samples in it at which its clip and its window start.
+ORIGIN = [RECORDING, CLIP, OFFSET] = ["Recording", "Clip", "Offset"]
+
+
+def column_of(df: pd.DataFrame, name: Hashable) -> pd.Series:
+    """A column of metadata, with lists and arrays as tuples, so that its values can be counted."""
+    if name not in df.columns or name in RAILS:
+        others = [column for column in df.columns if column not in RAILS]
+        raise ArgumentError(f"the data has no column {name!r} of metadata. It has {listed(others) or 'none'}")
+    column = df[name]
+    return column.map(_hashable) if pd.api.types.infer_dtype(column).startswith("mixed") else column
+
+
+def has_origin(df: pd.DataFrame) -> bool:
+    return set(ORIGIN) <= set(df.columns)
+
+
+def _hashable(value: object) -> Hashable:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(_hashable, value.items() if isinstance(value, dict) else value))
+    return frozenset(value) if isinstance(value, set) else value

@@ -1,0 +1,181 @@
+"""Labelled examples, as a table with a row for each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from rffm.data.columns import MODULATION, ORIGIN, RAILS, column_of, has_origin
+from rffm.data.encoder import Encoder
+from rffm.data.errors import ArgumentError, check_share
+from rffm.data.holdout import hold_out
+from rffm.data.stored import Stored, cells
+from rffm.errors import NonFiniteError
+
+Mask = pd.Series | np.ndarray | Sequence[bool]  # True keeps a row
+BLOCK_ROWS = 4096
+
+
+class Dataset:
+    """The columns "I" and "Q" of `df` hold a 1-D array in each row, and the others hold metadata.
+
+    Nothing is cached: every method reads the frame as it is now.
+    """
+
+    HDF_KEY = "Dataset"
+
+    def __init__(self, df: pd.DataFrame, metadata: Mapping[Any, Any] | None = None) -> None:
+        if not isinstance(df, pd.DataFrame) or not set(RAILS) <= set(df.columns):
+            raise ArgumentError('a Dataset needs a DataFrame with the columns "I" and "Q"')
+        self._df = df
+        self._notes = {key: value for key, value in (metadata or {}).items() if key not in df.columns}
+
+    @classmethod
+    def from_numpy(cls, x: np.ndarray, /, **columns: Any) -> "Dataset":
+        """From real samples of shape (N, 2, T), which are not copied, and a value for each row in each column."""
+        if x.ndim != 3 or x.shape[1] != 2 or x.dtype.kind not in "iuf":
+            raise ArgumentError(f"the samples must be real, of shape (N, 2, T), and not {x.dtype} of {x.shape}")
+        return cls(pd.DataFrame({"I": cells(x[:, 0]), "Q": cells(x[:, 1])}).assign(**columns))
+
+    @property
+    def df(self) -> pd.DataFrame:
+        return self._df
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._df.columns)
+
+    @property
+    def metadata(self) -> dict[Any, Any]:
+        """The set of values in each column, and whatever else was given as metadata."""
+        return self._notes | {name: set(column_of(self._df, name)) for name in self._df.columns.drop(RAILS)}
+
+    @property
+    def input_samples(self) -> int:
+        return self._samples(self.positions()[:1]).shape[-1]
+
+    def __len__(self) -> int:
+        return len(self._df)
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self):,} examples, columns {self.columns})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Dataset):
+            return NotImplemented
+        if self.columns != other.columns or not self._df.index.equals(other.df.index):
+            return False
+        mine, theirs = (
+            [column_of(df, name).astype(object) for name in df.columns.drop(RAILS)] for df in (self._df, other.df)
+        )
+        blocks = (slice(first, first + BLOCK_ROWS) for first in range(0, len(self), BLOCK_ROWS))
+        pairs = ((self._samples(block), other._samples(block)) for block in blocks)
+        return all(a.equals(b) for a, b in zip(mine, theirs, strict=True)) and all(
+            a.shape == b.shape and np.allclose(a, b, equal_nan=True) for a, b in pairs
+        )
+
+    def __add__(self, other: "Dataset") -> "Dataset":
+        """The rows of both, with the columns that both have. Where rows came from is kept, for the sake of splits."""
+        if not isinstance(other, Dataset):
+            return NotImplemented
+        if len(self) and len(other) and self.input_samples != other.input_samples:
+            raise ArgumentError(f"examples of {self.input_samples} and {other.input_samples} samples cannot be joined")
+        frames = self._df, other.df
+        kept = {*self.columns} & {*other.columns} | {*(ORIGIN if any(map(has_origin, frames)) else ())}
+        return Dataset(pd.concat(df.loc[:, df.columns.isin(kept)] for df in frames), other._notes | self._notes)
+
+    def positions(self, mask: Mask | None = None) -> np.ndarray:
+        """Of the rows where `mask` is True. A Series is matched by its index, and anything else by position."""
+        if not len(self):
+            raise ArgumentError("the dataset has no examples")
+        if mask is None:
+            return np.arange(len(self))
+        if isinstance(mask, pd.Series) and not mask.index.equals(self._df.index):
+            if not mask.index.is_unique or not self._df.index.isin(mask.index).all():
+                raise ArgumentError("the mask's index does not match the rows. Make it from this dataset's own `df`")
+            mask = mask.reindex(self._df.index)
+        keep = np.asarray(mask.fillna(False) if isinstance(mask, pd.Series) and mask.dtype == "boolean" else mask)
+        if keep.shape != (len(self),) or pd.api.types.infer_dtype(keep) != "boolean":
+            raise ArgumentError(f"a mask needs True or False for each of {len(self):,} rows, not {keep.dtype} {keep.shape}")
+        if not keep.any():
+            raise ArgumentError("the mask selects no examples. True keeps a row")
+        return np.flatnonzero(keep)
+
+    def select(self, rows: Mask | Sequence[int] | None) -> "Dataset":
+        """The rows of a mask, or those at the given positions, with their index labels."""
+        if rows is None:
+            return self
+        if not (picked := np.asarray(rows)).size:
+            raise ArgumentError("the selection has no examples")
+        if picked.dtype.kind not in "iu":
+            picked = self.positions(rows)  # type: ignore[arg-type]
+        elif picked.ndim != 1 or not -len(self) <= picked.min() <= picked.max() < len(self):
+            raise ArgumentError(f"positions must be a list of numbers below {len(self):,}, the number of examples")
+        return Dataset(self._df.take(picked), self._notes)
+
+    def split(
+        self, frac: float = 0.3, on: str | Sequence[str] | None = None, mask: Mask | None = None, seed: int | None = None
+    ) -> tuple["Dataset", "Dataset"]:
+        """Two shuffled sets, of which the second has `frac` of each combination of values in the columns `on`.
+
+        Rows from one recording stay together. Without a seed, NumPy's global generator gives one.
+        """
+        check_share("frac", frac)
+        data, columns = self.select(self.positions(mask)), [on] if isinstance(on, str) else [] if on is None else [*on]
+        generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+        rest, part = hold_out(data.df, frac, columns, data.input_samples, generator)
+        return data.select(generator.permutation(rest)), data.select(generator.permutation(part))
+
+    def signals(self, rows: np.ndarray | Sequence[int] | slice) -> Tensor:
+        """The examples at these positions: (n, 1, 2, T) float32, all finite."""
+        with np.errstate(over="ignore"):
+            x = np.ascontiguousarray(self._samples(rows), np.float32)
+        if not (finite := np.isfinite(x).all(axis=(1, 2))).all():
+            raise NonFiniteError("input", f"the example with index {self._df.index[rows][finite.argmin()]}")
+        return torch.from_numpy(x).unsqueeze(1)
+
+    def labels(self, le: Encoder) -> np.ndarray:
+        """Each row's class index: (N,) int64."""
+        codes, values = pd.factorize(column_of(self._df, le.label_name), use_na_sentinel=False)
+        return np.array(le.encode(values), np.int64)[codes]
+
+    def as_numpy(self, le: Encoder, mask: Mask | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Samples (N, 1, 2, T) of the type that they have in the frame, and class indices (N, 1)."""
+        data = self.select(self.positions(mask))
+        return np.ascontiguousarray(data._samples(slice(None)))[:, None], data.labels(le)[:, None]
+
+    def as_torch(self, le: Encoder, mask: Mask | None = None) -> TensorDataset:
+        """Samples (N, 1, 2, T) as float32, and class indices (N,), all in memory."""
+        data = self.select(self.positions(mask))
+        return TensorDataset(data.signals(slice(None)), torch.from_numpy(data.labels(le)))
+
+    def in_memory(self) -> "Dataset":
+        """A copy that holds its own samples, which can then be edited in place."""
+        blocks = np.split(self.positions(), range(BLOCK_ROWS, len(self), BLOCK_ROWS))
+        held = [Dataset.from_numpy(np.ascontiguousarray(self._samples(block))).df for block in blocks]
+        return Dataset(self._df.assign(**{rail: np.concatenate([df[rail] for df in held]) for rail in RAILS}), self._notes)
+
+    def get_examples_per_class(self, label: str = MODULATION) -> dict[Any, int]:
+        return column_of(self._df, label).value_counts(sort=False, dropna=False).to_dict()
+
+    def is_balanced(self, label: str = MODULATION, margin: int = 0) -> bool:
+        """Whether every class is within `margin` examples of the mean."""
+        counts = self.get_examples_per_class(label).values()
+        return all(abs(count - len(self) / len(counts)) <= margin for count in counts)
+
+    def _samples(self, rows: Any) -> np.ndarray:
+        """(n, 2, T), and never a view of the frame's."""
+        i, q = (self._df[rail].array[rows] for rail in RAILS)
+        if isinstance(i, Stored) and i.pairs_with(q):
+            return i.windows()
+        try:
+            x = np.array(np.stack([np.asarray(i), np.asarray(q)], axis=1).tolist())
+        except ValueError as error:
+            raise ArgumentError("the arrays in the columns I and Q must all have the same length") from error
+        if x.ndim != 3 or x.dtype.kind not in "iuf" or not x.size:
+            raise ArgumentError("there must be one or more rows, with a real 1-D array in each of the columns I and Q")
+        return x

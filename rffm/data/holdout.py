@@ -1,0 +1,115 @@
+"""Which rows of a Dataset a split holds out.
+
+Rows are dealt in units that stay together: recordings, or where a class has too few of those its clips, or else its
+windows in order of time. Units, strata and classes are arrays with a code from 0 for each row.
+"""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from rffm.data.columns import CLIP, LABEL, MODULATION, OFFSET, RECORDING, column_of, has_origin
+from rffm.data.errors import ArgumentError, listed
+from rffm.recordings import RecordingWarning
+
+
+def hold_out(
+    df: pd.DataFrame, frac: float, on: list[str], window: int, generator: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the rows that remain, and of those that are held out."""
+    label = [name for name in (LABEL, MODULATION) if name in df.columns][:1] or on
+    if has_origin(df):
+        held, dropped = _by_origin(df, frac, on or label, label, window, generator)
+    else:
+        held = _deal(np.arange(len(df)), _codes(df, on), _codes(df, label), frac, generator)
+        dropped = np.zeros_like(held)
+    rest, part = np.flatnonzero(~held & ~dropped), np.flatnonzero(held)
+    if not len(rest) or not len(part):
+        raise ArgumentError(f"{len(df):,} examples are too few to split: no class has two that share no samples")
+    return rest, part
+
+
+def _by_origin(
+    df: pd.DataFrame, frac: float, on: list[str], label: list[str], window: int, generator: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to hold out, and those of the others that would share samples with them."""
+    strata, classes = _codes(df, on), _codes(df, label)
+    # A row from no file is a recording of its own.
+    recordings = pd.factorize(np.where(df[RECORDING].isna(), -1 - np.arange(len(df)), df[RECORDING]))[0]
+    held = _mend(_deal(recordings, strata, classes, frac, generator), recordings, classes)
+    if not (few := _one_sided(held, classes)[classes]).any():
+        return held, np.zeros_like(held)
+
+    clips, offsets = (df[name].fillna(0).to_numpy(np.int64) for name in (CLIP, OFFSET))
+    places = recordings * (offsets.max() + window)  # lays the recordings end to end
+    units = pd.factorize((places + clips)[few])[0]
+    held[few] = _mend(_deal(units, strata[few], classes[few], frac, generator), units, classes[few])
+    if (fewer := _one_sided(held, classes)[classes]).any():
+        latest_first = np.unique(-(places + offsets)[fewer], return_inverse=True)[1]
+        held[fewer] = _deal(latest_first, classes[fewer], classes[fewer], frac, None)
+    if not held.any():
+        return held, held
+    if (few & held).any():
+        names = df.loc[few & held, label[0]].unique() if label else ["the data"]
+        warnings.warn(
+            f"too few recordings to hold one out for {listed(names)}: parts of one recording are on both sides of the "
+            "split, so accuracy may be higher than on new recordings",
+            RecordingWarning,
+            stacklevel=4,
+        )
+    starts = places + offsets
+    taken = np.sort(starts[held])
+    return held, np.searchsorted(taken, starts + window) > np.searchsorted(taken, starts - window, side="right")
+
+
+def _codes(df: pd.DataFrame, columns: list[str]) -> np.ndarray:
+    codes = np.zeros(len(df), np.int64)
+    for name in columns:
+        column, values = pd.factorize(column_of(df, name), use_na_sentinel=False)
+        codes = pd.factorize(codes * len(values) + column)[0]
+    return codes
+
+
+def _spread(units: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """For each row, the number of units that its stratum has."""
+    count = strata.max() + 1
+    return np.bincount(pd.unique(units * count + strata) % count)[strata]
+
+
+def _deal(
+    units: np.ndarray, strata: np.ndarray, classes: np.ndarray, frac: float, generator: np.random.Generator | None
+) -> np.ndarray:
+    """Hold out about `frac` of each stratum's rows: at least one unit and never all, at random or else in order."""
+    strata = np.where(_spread(units, strata) > 1, strata, strata.max() + 1 + classes)  # lone ones pool by class
+    count, sizes = strata.max() + 1, np.bincount(units)
+    homes = np.full(len(sizes), np.iinfo(np.int64).max)  # a unit of several strata counts for its rarest
+    np.minimum.at(homes, units, _spread(units, strata) * count + strata)
+    homes %= count
+    targets = np.floor(frac * np.bincount(homes, sizes) + 1e-9)[homes]  # 0.29 * 100 is just under 29
+
+    order = generator.permutation(len(sizes)) if generator else np.arange(len(sizes))
+    order = order[np.argsort(np.where(sizes > 1.5 * targets, sizes, 0)[order], kind="stable")]  # the too large go last
+    queues = pd.Series(sizes[order]).groupby(homes[order])
+    through = np.empty_like(sizes)  # the rows of a stratum up to and with each unit
+    through[order] = queues.cumsum()
+    wanted = (through == sizes) | (through - sizes / 2 < targets)
+    return (wanted & (through < np.bincount(homes, sizes)[homes]))[units]
+
+
+def _one_sided(held: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    counts = np.bincount(classes, held)
+    return (counts == 0) | (counts == np.bincount(classes))
+
+
+def _mend(held: np.ndarray, units: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Where a class is on one side only, move one of its units across, unless another class would lose a side."""
+    lacking = _one_sided(held, classes)
+    for code in np.flatnonzero(lacking):
+        for unit in pd.unique(units[classes == code]) if lacking[code] else ():
+            moved = held ^ (units == unit)
+            after = _one_sided(moved, classes)
+            if not after[code] and not (after & ~lacking).any():
+                held, lacking = moved, after
+                break
+    return held
