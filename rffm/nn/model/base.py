@@ -1,0 +1,128 @@
+"""What all classifiers share: sizes, freezing, inference, and saving."""
+
+import io
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from rffm.data.errors import ArgumentError
+from rffm.nn.model.errors import InputError, WeightsError
+from rffm.nn.model.weights import File, load_weights, save_weights
+
+VALUES_AT_ONCE = 1 << 18  # of the input, in `outputs`: 1,024 examples of 128 samples
+
+
+class Model(nn.Module):
+    """A classifier of `input_samples` complex samples into `n_classes`.
+
+    A subclass makes its layers and defines `forward`. For transfer learning it defines `_freeze`, which turns off the
+    gradients of the layers to keep.
+    """
+
+    def __init__(self, input_samples: int, n_classes: int) -> None:
+        super().__init__()
+        for name, value in (("input_samples", input_samples), ("n_classes", n_classes)):
+            if not isinstance(value, Integral) or value < 1:
+                raise ArgumentError(f"{name} must be a positive integer, not {value!r}")
+        self._input_samples, self._n_classes = int(input_samples), int(n_classes)
+        self._frozen = False
+        self._saved: bytes | None = None
+
+    @property
+    def input_samples(self) -> int:
+        return self._input_samples
+
+    @property
+    def n_classes(self) -> int:
+        return self._n_classes
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    @property
+    def n_trainable_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
+
+    @property
+    def device(self) -> torch.device:
+        """That of the first parameter."""
+        return next(self.parameters(), torch.empty(0)).device
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._frozen
+
+    def freeze(self) -> None:
+        """Keep the feature layers as they are, BatchNorm's running statistics included, while the others learn."""
+        self._frozen = True
+        self._freeze()
+        for norm in self._frozen_norms():
+            norm.eval()
+
+    def unfreeze(self) -> None:
+        """Let every layer learn."""
+        for norm in self._frozen_norms():
+            norm.train(self.training)
+        self._frozen = False
+        self._unfreeze()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for norm in self._frozen_norms():
+            norm.eval()
+        return self
+
+    @torch.no_grad()
+    def outputs(self, x: Tensor) -> Tensor:
+        """Logits on the CPU, without gradients, for a batch of any size, type and device. It sets eval mode."""
+        self.eval()
+        x, like = torch.as_tensor(x), next(self.parameters(), torch.empty(0))
+        dtype = x.dtype if x.is_complex() else like.dtype
+        examples = max(1, VALUES_AT_ONCE // max(1, x.shape[1:].numel()))
+        parts = x.split(examples) if x.dim() > 1 else [x]
+        return torch.cat([self(part.to(like.device, dtype)).cpu() for part in parts])
+
+    def predict(self, x: Tensor) -> Tensor:
+        """The index of each example's largest output."""
+        return self.outputs(x).argmax(1)
+
+    def save(self, path: File | None = None) -> None:
+        """Write the state_dict to `path`. With no path, keep a copy in memory for `load()`."""
+        if path is not None:
+            return save_weights(self, path)
+        save_weights(self, buffer := io.BytesIO())
+        self._saved = buffer.getvalue()
+
+    def load(self, path: File | None = None, map_location: Any = "cpu") -> None:
+        """Take the weights at `path`, or those of the last `save()`. The model stays on its device."""
+        if path is not None:
+            return load_weights(self, path, map_location)
+        if self._saved is None:
+            raise WeightsError("load() without a path restores the last save() without one, and there has been none")
+        load_weights(self, io.BytesIO(self._saved), "cpu")
+
+    def __str__(self) -> str:
+        trainable, total = self.n_trainable_parameters, self.n_parameters
+        return f"{self!r}\nParameters: {trainable:,} trainable, {total - trainable:,} fixed, {total:,} in total"
+
+    def _freeze(self) -> None:
+        """Turn off the gradients of the layers to keep. By default there are none."""
+
+    def _unfreeze(self) -> None:
+        self.requires_grad_(True)
+
+    def _frozen_norms(self) -> list[nn.Module]:
+        norms = [m for m in self.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)] if self._frozen else []
+        return [norm for norm in norms if norm.affine and not norm.weight.requires_grad]
+
+    def _expect_examples(self, x: Tensor) -> None:
+        if not isinstance(x, Tensor) or x.is_complex():
+            kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise InputError(f"{type(self).__name__} takes a real tensor, with I and Q as two rows, not {kind}")
+        if not torch.jit.is_tracing() and x.shape[1:] != (1, 2, self.input_samples):
+            raise InputError(
+                f"this {type(self).__name__} takes shape (batch, 1, 2, {self.input_samples}), not {tuple(x.shape)}"
+            )
