@@ -100,7 +100,9 @@ class Dataset:
             mask = mask.reindex(self._df.index)
         keep = np.asarray(mask.fillna(False) if isinstance(mask, pd.Series) and mask.dtype == "boolean" else mask)
         if keep.shape != (len(self),) or pd.api.types.infer_dtype(keep) != "boolean":
-            raise ArgumentError(f"a mask needs True or False for each of {len(self):,} rows, not {keep.dtype} {keep.shape}")
+            raise ArgumentError(
+                f"a mask needs True or False for each of {len(self):,} rows, not {keep.dtype} {keep.shape}"
+            )
         if not keep.any():
             raise ArgumentError("the mask selects no examples. True keeps a row")
         return np.flatnonzero(keep)
@@ -118,7 +120,11 @@ class Dataset:
         return Dataset(self._df.take(picked), self._notes)
 
     def split(
-        self, frac: float = 0.3, on: str | Sequence[str] | None = None, mask: Mask | None = None, seed: int | None = None
+        self,
+        frac: float = 0.3,
+        on: str | Sequence[str] | None = None,
+        mask: Mask | None = None,
+        seed: int | None = None,
     ) -> tuple["Dataset", "Dataset"]:
         """Two shuffled sets, of which the second has `frac` of each combination of values in the columns `on`.
 
@@ -157,7 +163,9 @@ class Dataset:
         """A copy that holds its own samples, which can then be edited in place."""
         blocks = np.split(self.positions(), range(BLOCK_ROWS, len(self), BLOCK_ROWS))
         held = [Dataset.from_numpy(np.ascontiguousarray(self._samples(block))).df for block in blocks]
-        return Dataset(self._df.assign(**{rail: np.concatenate([df[rail] for df in held]) for rail in RAILS}), self._notes)
+        return Dataset(
+            self._df.assign(**{rail: np.concatenate([df[rail] for df in held]) for rail in RAILS}), self._notes
+        )
 
     def get_examples_per_class(self, label: str = MODULATION) -> dict[Any, int]:
         return column_of(self._df, label).value_counts(sort=False, dropna=False).to_dict()

@@ -52,7 +52,9 @@ def load_labelled(
             f"Give longer clips, or use a window of {lost.min():,} or less"
         )
     if short := int((clips[LENGTH] < window).sum()):
-        text = f"{path}: {short:,} of {len(clips):,} clips are shorter than a window of {window:,} samples, and left out"
+        text = (
+            f"{path}: {short:,} of {len(clips):,} clips are shorter than a window of {window:,} samples, and left out"
+        )
         warnings.warn(text, RecordingWarning, stacklevel=2)
     return Dataset(_tile(clips, recordings, int(window), sample_rate).rename(columns={LABEL: le.label_name})), le
 

@@ -93,6 +93,13 @@ class Stored(ExtensionScalarOpsMixin, ExtensionArray):
         column[present] = cells(rows)
         return column
 
+    def __neg__(self) -> np.ndarray:
+        return -np.asarray(self)
+
+    def __eq__(self, other: Any) -> np.ndarray:  # type: ignore[override]
+        others = np.asarray(other) if isinstance(other, Stored) else [other] * len(self)
+        return np.fromiter(map(np.array_equal, np.asarray(self), others), bool, len(self))
+
     def isna(self) -> np.ndarray:
         return self.sources == MISSING
 

@@ -22,7 +22,9 @@ def gather(recordings: Sequence[Recording], sources: np.ndarray, starts: np.ndar
         firsts = np.flatnonzero(np.r_[True, (np.diff(source) != 0) | (np.diff(start) != length)])
         edges = (np.r_[firsts, len(rows)] * length).tolist()
         stored = np.empty((len(rows) * length, 2), datatype.component)
-        for number, at, low, high in zip(source[firsts].tolist(), start[firsts].tolist(), edges, edges[1:], strict=False):
+        for number, at, low, high in zip(
+            source[firsts].tolist(), start[firsts].tolist(), edges, edges[1:], strict=False
+        ):
             recordings[number].copy_stored(stored[low:high], at)
         out[rows] = datatype.decode(stored).view(np.float32).reshape(-1, length, 2)
     for row in np.flatnonzero(~np.isfinite(out).all(axis=(1, 2))):

@@ -1,0 +1,104 @@
+"""One pass of inference, and every figure that follows from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from rffm.data.columns import RAILS, column_of
+from rffm.data.dataset import Dataset, Mask
+from rffm.data.encoder import Encoder
+from rffm.data.errors import ArgumentError, check_count
+from rffm.errors import NonFiniteError
+from rffm.nn.model import Model
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """The arrays have a value for each row of `df`, the metadata of the examples that were evaluated."""
+
+    df: pd.DataFrame
+    le: Encoder
+    labels: np.ndarray  # the true class's index
+    predictions: np.ndarray
+    ranks: np.ndarray  # of the true class among the outputs, from 0
+    losses: np.ndarray
+
+    @property
+    def accuracy(self) -> float:
+        return self.top_k(1)
+
+    @property
+    def loss(self) -> float:
+        """The mean cross-entropy."""
+        return float(self.losses.mean(dtype=np.float64))
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many examples of each true class (row) were given each class (column), in the encoder's order."""
+        n = len(self.le)
+        return np.bincount(self.labels * n + self.predictions, minlength=n * n).reshape(n, n)
+
+    @property
+    def confusion(self) -> np.ndarray:
+        """`counts` with each row divided by its sum. A class without examples has a row of zeros."""
+        counts = self.counts
+        return counts / counts.sum(1, keepdims=True).clip(1)
+
+    def top_k(self, k: int) -> float:
+        """The share of examples whose class is among the `k` largest outputs. Of equal ones, the first is larger."""
+        check_k(k, self.le)
+        return float((self.ranks < k).mean())
+
+    def by(self, column: str, sort: bool = True) -> pd.DataFrame:
+        """The "accuracy" and "count" for each value in the column, NaN included. The values are the index."""
+        right = pd.Series(self.ranks == 0, self.df.index)
+        return right.groupby(column_of(self.df, column), sort=sort, dropna=False, observed=True).agg(
+            accuracy="mean", count="size"
+        )
+
+    def __repr__(self) -> str:
+        return f"Evaluation(accuracy {self.accuracy:.4f}, loss {self.loss:.4f}, {len(self.labels):,} examples)"
+
+
+def evaluate(model: Model, data: Dataset, le: Encoder, batch_size: int = 512, mask: Mask | None = None) -> Evaluation:
+    """`le` is the model's encoder, and may have classes that the data lacks. The model is left in eval mode."""
+    check_count("batch_size", batch_size)
+    data = data if mask is None else data.select(data.positions(mask))
+    check_fit(model, data, le)
+    labels = data.labels(le)
+    predictions, ranks, losses = np.empty_like(labels), np.empty_like(labels), np.empty(len(labels))
+    for first in range(0, len(labels), batch_size):
+        rows = slice(first, first + batch_size)
+        logits = model.outputs(data.signals(rows)).double()
+        check_outputs(logits, len(labels[rows]), le)
+        if not (finite := logits.isfinite().all(1).numpy()).all():
+            raise NonFiniteError("forward", f"the outputs for the example with index {data.df.index[rows][~finite][0]}")
+        y, order = torch.from_numpy(labels[rows]), logits.argsort(dim=1, descending=True, stable=True)
+        predictions[rows], ranks[rows] = order[:, 0].numpy(), (order == y[:, None]).nonzero()[:, 1].numpy()
+        losses[rows] = torch.nn.functional.cross_entropy(logits, y, reduction="none").numpy()
+    return Evaluation(data.df.drop(columns=RAILS), le, labels, predictions, ranks, losses)
+
+
+def check_fit(model: Model, data: Dataset, le: Encoder) -> None:
+    if model.n_classes != len(le):
+        raise ArgumentError(
+            f"the model has {model.n_classes} classes and the encoder {len(le)}. Use the encoder that it is made for"
+        )
+    if model.input_samples != data.input_samples:
+        raise ArgumentError(
+            f"the model takes {model.input_samples:,} samples, and the examples have {data.input_samples:,}"
+        )
+
+
+def check_outputs(logits: Tensor, count: int, le: Encoder) -> None:
+    if logits.shape != (count, len(le)):
+        raise ArgumentError(f"the model gave shape {tuple(logits.shape)} for {count} examples of {len(le)} classes")
+
+
+def check_k(k: int, le: Encoder) -> None:
+    check_count("k", k)
+    if k > len(le):
+        raise ArgumentError(f"k is {k}, and there are only {len(le)} classes")

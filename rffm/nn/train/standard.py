@@ -1,0 +1,129 @@
+"""Adam on the cross-entropy, with early stopping."""
+
+import copy
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+
+from rffm.data.dataset import Dataset
+from rffm.data.encoder import Encoder
+from rffm.data.errors import ArgumentError, check_count, check_share
+from rffm.errors import NonFiniteError
+from rffm.nn.eval.evaluation import check_fit, evaluate
+from rffm.nn.model import Model
+from rffm.nn.train.base import TrainingStrategy
+
+STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
+
+
+class StandardTrainingStrategy(TrainingStrategy):
+    """Trains until `patience` epochs in a row bring no lower validation loss, and ends with the best epoch's weights.
+
+    `gpu` uses a GPU if there is one. With a `seed`, all that draws from torch's generator in training is repeatable,
+    and that generator is left as it was. A subclass overrides `make_optimizer`, `batches` or `learn`.
+    """
+
+    def __init__(
+        self,
+        lr: float = 0.001,
+        max_epochs: int = 50,
+        patience: int = 5,
+        batch_size: int = 512,
+        gpu: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_share("lr", lr)
+        for name, value in ("max_epochs", max_epochs), ("patience", patience), ("batch_size", batch_size):
+            check_count(name, value)
+        self.lr, self.max_epochs, self.patience, self.batch_size = lr, max_epochs, patience, batch_size
+        self.gpu, self.seed = gpu, seed
+
+    def __call__(self, model: Model, training: Dataset, validation: Dataset, le: Encoder) -> None:
+        for data in training, validation:  # not an epoch later
+            check_fit(model, data, le)
+            data.labels(le)
+        if not model.n_trainable_parameters:
+            raise ArgumentError("the model has no parameter that can learn. Unfreeze it")
+        on_gpu = self.gpu and torch.cuda.is_available()
+        if on_gpu != (model.device.type == "cuda") or not self.gpu:
+            model.to("cuda" if on_gpu else "cpu")
+        with torch.random.fork_rng([model.device] if on_gpu else [], enabled=self.seed is not None):
+            if self.seed is not None:
+                torch.manual_seed(self.seed)
+            self._train(model, training, validation, le)
+
+    def make_optimizer(self, model: Model) -> Optimizer:
+        return Adam([parameter for parameter in model.parameters() if parameter.requires_grad], self.lr, fused=True)
+
+    def batches(self, data: Dataset, le: Encoder) -> Iterator[tuple[Tensor, Tensor]]:
+        """One epoch of examples (B, 1, 2, T) and class indices (B,), on the CPU."""
+        labels, parts = torch.from_numpy(data.labels(le)), list(torch.randperm(len(data)).split(self.batch_size))
+        if len(parts[-1]) == 1 < self.batch_size:  # BatchNorm cannot learn from one example
+            parts[-2:] = [torch.cat(parts[-2:])]
+        for rows in parts:
+            yield data.signals(rows.numpy()), labels[rows]
+
+    def epoch_size(self, data: Dataset) -> int:
+        """How many examples `batches` yields, for the listeners."""
+        return len(data)
+
+    def learn(self, model: Model, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
+        """One update, from a batch on the model's device. Returns its mean loss, detached."""
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    def _train(self, model: Model, training: Dataset, validation: Dataset, le: Encoder) -> None:
+        optimizer = self.make_optimizer(model)
+        best_loss, best_epoch, best_weights = math.inf, 0, copy.deepcopy(model.state_dict())
+        try:
+            for epoch in range(self.max_epochs):
+                loss = self._epoch(model, optimizer, training, le, epoch)
+                self.notify("on_epoch_completed", mean_loss=loss, epoch=epoch)
+                loss = evaluate(model, validation, le, self.batch_size).loss
+                self.notify("on_validation_completed", mean_loss=loss, epoch=epoch)
+                if loss < best_loss:
+                    best_loss, best_epoch, best_weights = loss, epoch, copy.deepcopy(model.state_dict())
+                elif epoch - best_epoch >= self.patience:
+                    break
+        except BaseException as error:
+            self.notify("on_training_interrupted")
+            if isinstance(error, NonFiniteError):  # the weights may be ruined
+                model.load_state_dict(best_weights)
+            raise
+        finally:
+            model.zero_grad()
+            model.eval()
+        model.load_state_dict(best_weights)
+        self.notify("on_training_completed", best_loss=best_loss, best_epoch=best_epoch, total_epochs=epoch + 1)
+
+    def _epoch(self, model: Model, optimizer: Optimizer, data: Dataset, le: Encoder, epoch: int) -> float:
+        """The mean loss of its examples."""
+        model.train()
+        like, total = next(model.parameters()), self.epoch_size(data)
+        summed, examples = torch.zeros((), dtype=torch.float64, device=like.device), 0
+        for step, (x, y) in enumerate(self.batches(data, le), 1):
+            summed += len(y) * self.learn(model, optimizer, _send(x, like.device).to(like.dtype), _send(y, like.device))
+            examples += len(y)
+            if step % STEPS_BETWEEN_CHECKS == 0:
+                _finite(summed, epoch)
+            self.notify("on_batch_completed", examples=examples, total=total, epoch=epoch)
+        return _finite(summed, epoch) / examples
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pinned memory does not wait for the GPU's queue."""
+    pinned = tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+    return pinned.to(device, non_blocking=True)
+
+
+def _finite(loss: Tensor, epoch: int) -> float:
+    if not math.isfinite(value := loss.item()):
+        raise NonFiniteError("forward", f"the training loss of epoch {epoch}. Lower lr, or scale the input to about 1")
+    return value
