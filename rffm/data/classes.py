@@ -63,7 +63,7 @@ def _choose(folders: dict[Path, list[Recording]], loose: list[Path], datatype: s
     if not folders or (len(folders) == 1 and any(map(_labels, survey(loose, datatype)[0]))):
         return "annotations"
     mixed = any(len(set().union(*sets)) > 1 for sets in labels)
-    return "annotations" if mixed and all(map(all, labels)) else "folders"
+    return "annotations" if mixed and all(map(any, labels)) else "folders"
 
 
 def _by_folder(folders: dict[Path, list[Recording]], warn: bool) -> dict[Recording, str | None]:

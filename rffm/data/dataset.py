@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from rffm.data.columns import MODULATION, ORIGIN, RAILS, column_of, has_origin
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_share
+from rffm.data.errors import ArgumentError, check_seed, check_share
 from rffm.data.holdout import hold_out
 from rffm.data.stored import Stored, cells
 from rffm.errors import NonFiniteError
@@ -72,8 +72,7 @@ class Dataset:
         mine, theirs = (
             [column_of(df, name).astype(object) for name in df.columns.drop(RAILS)] for df in (self._df, other.df)
         )
-        blocks = (slice(first, first + BLOCK_ROWS) for first in range(0, len(self), BLOCK_ROWS))
-        pairs = ((self._samples(block), other._samples(block)) for block in blocks)
+        pairs = ((self._samples(block), other._samples(block)) for block in self._blocks())
         return all(a.equals(b) for a, b in zip(mine, theirs, strict=True)) and all(
             a.shape == b.shape and np.allclose(a, b, equal_nan=True) for a, b in pairs
         )
@@ -131,17 +130,19 @@ class Dataset:
         Rows from one recording stay together. Without a seed, NumPy's global generator gives one.
         """
         check_share("frac", frac)
+        check_seed(seed)
         data, columns = self.select(self.positions(mask)), [on] if isinstance(on, str) else [] if on is None else [*on]
         generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
         rest, part = hold_out(data.df, frac, columns, data.input_samples, generator)
         return data.select(generator.permutation(rest)), data.select(generator.permutation(part))
 
-    def signals(self, rows: np.ndarray | Sequence[int] | slice) -> Tensor:
+    def signals(self, rows: np.ndarray | Tensor | Sequence[int] | slice) -> Tensor:
         """The examples at these positions: (n, 1, 2, T) float32, all finite."""
+        rows = rows if isinstance(rows, slice) else np.asarray(rows)
         with np.errstate(over="ignore"):
             x = np.ascontiguousarray(self._samples(rows), np.float32)
         if not (finite := np.isfinite(x).all(axis=(1, 2))).all():
-            raise NonFiniteError("input", f"the example with index {self._df.index[rows][finite.argmin()]}")
+            raise NonFiniteError("input", f"the example with index {self._df.index[rows][~finite][0]}")
         return torch.from_numpy(x).unsqueeze(1)
 
     def labels(self, le: Encoder) -> np.ndarray:
@@ -161,11 +162,9 @@ class Dataset:
 
     def in_memory(self) -> "Dataset":
         """A copy that holds its own samples, which can then be edited in place."""
-        blocks = np.split(self.positions(), range(BLOCK_ROWS, len(self), BLOCK_ROWS))
-        held = [Dataset.from_numpy(np.ascontiguousarray(self._samples(block))).df for block in blocks]
-        return Dataset(
-            self._df.assign(**{rail: np.concatenate([df[rail] for df in held]) for rail in RAILS}), self._notes
-        )
+        blocks = [np.ascontiguousarray(self._samples(block)) for block in self._blocks()]
+        rails = {rail: np.concatenate([cells(x[:, i]) for x in blocks]) for i, rail in enumerate(RAILS) if blocks}
+        return Dataset(self._df.assign(**rails), self._notes)
 
     def get_examples_per_class(self, label: str = MODULATION) -> dict[Any, int]:
         return column_of(self._df, label).value_counts(sort=False, dropna=False).to_dict()
@@ -174,6 +173,9 @@ class Dataset:
         """Whether every class is within `margin` examples of the mean."""
         counts = self.get_examples_per_class(label).values()
         return all(abs(count - len(self) / len(counts)) <= margin for count in counts)
+
+    def _blocks(self) -> list[slice]:
+        return [slice(first, first + BLOCK_ROWS) for first in range(0, len(self), BLOCK_ROWS)]
 
     def _samples(self, rows: Any) -> np.ndarray:
         """(n, 2, T), and never a view of the frame's."""

@@ -28,6 +28,11 @@ def check_share(name: str, value: object) -> None:
         raise ArgumentError(f"{name} must be above 0 and below 1, not {value!r}")
 
 
+def check_seed(seed: object) -> None:
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**64):
+        raise ArgumentError(f"seed must be None, or a whole number from 0 to 2**64 - 1, not {seed!r}")
+
+
 def listed(items: Collection[object], most: int = 30) -> str:
     """For a message."""
     return ", ".join(map(str, islice(items, most))) + (f" and {len(items) - most:,} more" if len(items) > most else "")

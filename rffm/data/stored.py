@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from pandas.api.extensions import ExtensionArray, ExtensionDtype, ExtensionScalarOpsMixin, take
+from pandas.api.extensions import ExtensionArray, ExtensionDtype, ExtensionScalarOpsMixin, take  # type: ignore[attr-defined]
 from pandas.api.indexers import check_array_indexer
 from pandas.api.types import is_integer
 
@@ -97,7 +97,7 @@ class Stored(ExtensionScalarOpsMixin, ExtensionArray):
         return -np.asarray(self)
 
     def __eq__(self, other: Any) -> np.ndarray:  # type: ignore[override]
-        others = np.asarray(other) if isinstance(other, Stored) else [other] * len(self)
+        others: Any = np.asarray(other) if isinstance(other, Stored) else [other] * len(self)
         return np.fromiter(map(np.array_equal, np.asarray(self), others), bool, len(self))
 
     def isna(self) -> np.ndarray:

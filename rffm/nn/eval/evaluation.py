@@ -55,9 +55,8 @@ class Evaluation:
     def by(self, column: str, sort: bool = True) -> pd.DataFrame:
         """The "accuracy" and "count" for each value in the column, NaN included. The values are the index."""
         right = pd.Series(self.ranks == 0, self.df.index)
-        return right.groupby(column_of(self.df, column), sort=sort, dropna=False, observed=True).agg(
-            accuracy="mean", count="size"
-        )
+        groups = right.groupby(column_of(self.df, column), sort=sort, dropna=False, observed=True)
+        return pd.DataFrame({"accuracy": groups.mean(), "count": groups.size()})
 
     def __repr__(self) -> str:
         return f"Evaluation(accuracy {self.accuracy:.4f}, loss {self.loss:.4f}, {len(self.labels):,} examples)"

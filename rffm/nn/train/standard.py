@@ -10,7 +10,7 @@ from torch.optim import Adam, Optimizer
 
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_count, check_share
+from rffm.data.errors import ArgumentError, check_count, check_seed, check_share
 from rffm.errors import NonFiniteError
 from rffm.nn.eval.evaluation import check_fit, evaluate
 from rffm.nn.model import Model
@@ -37,6 +37,7 @@ class StandardTrainingStrategy(TrainingStrategy):
     ) -> None:
         super().__init__()
         check_share("lr", lr)
+        check_seed(seed)
         for name, value in ("max_epochs", max_epochs), ("patience", patience), ("batch_size", batch_size):
             check_count(name, value)
         self.lr, self.max_epochs, self.patience, self.batch_size = lr, max_epochs, patience, batch_size
@@ -49,7 +50,7 @@ class StandardTrainingStrategy(TrainingStrategy):
         if not model.n_trainable_parameters:
             raise ArgumentError("the model has no parameter that can learn. Unfreeze it")
         on_gpu = self.gpu and torch.cuda.is_available()
-        if on_gpu != (model.device.type == "cuda") or not self.gpu:
+        if not (on_gpu and model.device.type == "cuda"):  # one that is on a GPU stays on that one
             model.to("cuda" if on_gpu else "cpu")
         with torch.random.fork_rng([model.device] if on_gpu else [], enabled=self.seed is not None):
             if self.seed is not None:
@@ -65,7 +66,7 @@ class StandardTrainingStrategy(TrainingStrategy):
         if len(parts[-1]) == 1 < self.batch_size:  # BatchNorm cannot learn from one example
             parts[-2:] = [torch.cat(parts[-2:])]
         for rows in parts:
-            yield data.signals(rows.numpy()), labels[rows]
+            yield data.signals(rows), labels[rows]
 
     def epoch_size(self, data: Dataset) -> int:
         """How many examples `batches` yields, for the listeners."""
