@@ -1,11 +1,14 @@
 """What `auto` means on this machine."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from rffm.config import Config
-from rffm.errors import ConfigError
+from rffm.config.schema import Machine
+from rffm.errors import ConfigError, RffmError
 from rffm_kernels import BackendError, choose_backend
 from rffm_kernels.backends import Sizes
 from rffm_kernels.flat import ROW
@@ -21,10 +24,8 @@ class Runtime(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, device: torch.device | None = None) -> "Runtime":
-        device = device or _device("cpu" if (config.device, config.backend) == ("auto", "cpu") else config.device)
+        device = device or device_of(config)
         on_gpu = device.type == "cuda"
-        has_bf16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
-        bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
         try:
             choice = choose_backend(config.backend, device, head_width=sizes_of(config).head_width)
         except BackendError as error:
@@ -32,7 +33,7 @@ class Runtime(NamedTuple):
         # The compiler needs Triton on a GPU. On a CPU it takes minutes, and gains little.
         worth_compiling = on_gpu and choose_backend("auto", device).backend == "triton" and not config.model.recompute
         compile = worth_compiling if config.compile == "auto" else config.compile
-        return cls(device, torch.bfloat16 if bf16 else torch.float32, compile, *choice, config)
+        return cls(device, dtype_of(config, device), compile, *choice, config)
 
     def describe(self) -> dict[str, str]:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
@@ -60,7 +61,14 @@ def sizes_of(config: Config) -> Sizes:
     )
 
 
-def _device(name: str) -> torch.device:
+def dtype_of(config: Machine, device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def device_of(config: Machine) -> torch.device:
+    name = "cpu" if (config.device, config.backend) == ("auto", "cpu") else config.device
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
     if device.type != "cuda":
@@ -68,3 +76,13 @@ def _device(name: str) -> torch.device:
     if (device.index or 0) >= gpus:
         raise ConfigError(f"device: {name} was asked for, and torch sees {gpus} GPUs")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+@contextlib.contextmanager
+def out_of_memory_named(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise
+        raise RffmError(f"out of memory: {advice}") from error

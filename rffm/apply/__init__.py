@@ -1,1 +1,5 @@
-"""A pretrained model at work."""
+"""A model at work: fine-tune, evaluate, predict, embed and export."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -16,11 +16,16 @@ from rffm.errors import ConfigError
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))}
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Section)
 
 
 def load_config(source: str | Path = "mini", overrides: Iterable[str] = ()) -> Config:
     """Read a preset by name or a YAML file, then apply overrides such as `model.layers=2`."""
-    settings, seen = _read(source, Path(), ()), set()
+    return validate(overridden(_read(source, Path(), ()), overrides))
+
+
+def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    seen = set()
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not (key and equals and text) or key.count(".") >= MAX_DEPTH:
@@ -33,16 +38,20 @@ def load_config(source: str | Path = "mini", overrides: Iterable[str] = ()) -> C
             value = {part: value}
         _anchor_paths(value, Path.cwd())
         settings = _merge(settings, value)
-    return validate(settings)
+    return settings
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
+    return validate_as(Config, settings)
+
+
+def validate_as(schema: type[S], settings: Mapping[str, Any]) -> S:
     try:
-        return Config.model_validate(settings)
+        return schema.model_validate(settings)
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for detail in error.errors():
-            key, problem = _explain(detail)
+            key, problem = _explain(schema, detail)
             problems.setdefault(key, []).append(problem)  # a value that may have two types fails twice
         lines = (f"{key}: {'; or '.join(texts)}" if key else texts[0] for key, texts in problems.items())
         raise ConfigError("\n".join(lines)) from None
@@ -116,9 +125,9 @@ def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
         yield from _keys(inner, f"{prefix}{name}.") if issubclass(inner, BaseModel) else ()
 
 
-def _explain(detail: Any) -> tuple[str, str]:
+def _explain(schema: type[Section], detail: Any) -> tuple[str, str]:
     """One of pydantic's errors as a dotted key and a problem."""
-    problem, known = detail["msg"].removeprefix("Value error, ").removeprefix("Input "), list(_keys(Config))
+    problem, known = detail["msg"].removeprefix("Value error, ").removeprefix("Input "), list(_keys(schema))
     parts = list(detail["loc"])
 
     def dotted() -> str:
@@ -128,7 +137,7 @@ def _explain(detail: Any) -> tuple[str, str]:
         parts.pop()
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")
     if detail["type"] == "value_error":
-        return ("" if len(parts) == 1 and _section(Config, key) else key), problem
+        return ("" if len(parts) == 1 and _section(schema, key) else key), problem
     if detail["type"] == "extra_forbidden":
         if "." in parts[-1] and dotted() in known:
             return key, "in a file, write each part of a dotted key on its own indented line"

@@ -23,6 +23,7 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 UnderOne = Annotated[Number, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
+Datatype = Annotated[str, Field(pattern=r"^c([iu]8(_[lb]e)?|(f32|f64|[iu]16|[iu]32)_[lb]e)$")]
 FilePath = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 
 
@@ -80,7 +81,7 @@ class OptimizerConfig(Component):
 class Description(Section):
     """What a user can say of recordings."""
 
-    datatype: Annotated[str, Field(pattern=r"^c([iu]8(_[lb]e)?|(f32|f64|[iu]16|[iu]32)_[lb]e)$")] | None = None
+    datatype: Datatype | None = None
     sample_rate: Positive | None = None
     center_frequency: Number | None = None
     bandwidth: Positive | None = None
@@ -126,12 +127,17 @@ class TrainConfig(Section):
     keep_checkpoints: Count = 3
 
 
-class Config(Section):
+class Machine(Section):
+    """What all training has in common."""
+
     seed: Whole = 0
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:(0|[1-9]\d?))?)$")] = "auto"
     precision: Literal["auto", "float32", "bf16"] = "auto"
     backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
     compile: bool | Auto = "auto"
+
+
+class Config(Machine):
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

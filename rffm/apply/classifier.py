@@ -1,0 +1,117 @@
+"""A network with all that it takes to use it: its labels, its preprocessing and the rates that it knows."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from rffm.apply.embedder import Embedder
+from rffm.apply.preparation import Preparation
+from rffm.checkpoint import Checkpoint, load_pretrained, open_checkpoint, read_stored, write_stored
+from rffm.config import ModelConfig, registered, validate
+from rffm.config.schema import Count, Section
+from rffm.data.encoder import Encoder
+from rffm.data.errors import listed
+from rffm.errors import RecordingError, RffmError
+from rffm.models import MODELS
+from rffm.nn.layers.batch_norm import BatchNorm1d
+from rffm.nn.model import Model, build_model
+from rffm.runtime import device_of
+
+RATE_TOLERANCE = 0.01
+
+
+class Card(Section):
+    """What a stored classifier says of itself."""
+
+    architecture: Literal["cnn", "cldnn"] | ModelConfig
+    input_samples: Count
+    labels: tuple[str | int, ...]
+    label_name: str
+    remove_carrier: bool = True
+    sample_rates: tuple[float, ...] = ()  # in Hz; none where that of any training example was unknown
+
+
+class Classifier(Model):
+    """It takes raw examples of any gain. On a pretrained backbone, `freeze()` makes it a linear probe."""
+
+    def __init__(self, card: Card, backend: str = "auto") -> None:
+        super().__init__(card.input_samples, len(card.labels))
+        self.card, self.encoder = card, Encoder(card.labels, card.label_name)
+        self.front: Preparation | Embedder
+        self.head: nn.Module
+        if isinstance(card.architecture, str):
+            self.front = Preparation(card.remove_carrier)
+            self.head = build_model(card.architecture, self.input_samples, self.n_classes)
+            return
+        data = {"remove_carrier": card.remove_carrier, "patches": 2}
+        config = validate({"model": card.architecture, "data": data, "backend": backend})
+        self.front = Embedder(registered(MODELS, config.model.name, "model.name")(config), self.input_samples)
+        linear = nn.Linear(self.front.n_classes, self.n_classes)
+        nn.init.zeros_(linear.weight)  # so that the first steps send no noise into the backbone
+        self.head = nn.Sequential(BatchNorm1d(self.front.n_classes), linear)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._expect_examples(x)
+        return self.head(self.front(x))
+
+    def check_rates(self, rates: Mapping[Any, float | None]) -> None:
+        """Refuse the files whose sample rate is known, and is none of those that it was trained on."""
+        known = self.card.sample_rates
+        for file, rate in rates.items():
+            if known and rate and not any(math.isclose(rate, x, rel_tol=RATE_TOLERANCE) for x in known):
+                raise RecordingError(
+                    f"{file} has {rate:,.0f} samples a second, and the classifier was trained on "
+                    f"{listed([f'{x:,.0f}' for x in known])}. Resample it, or pass --any-rate if that does not matter"
+                )
+
+    def _freeze(self) -> None:
+        self.front.requires_grad_(False)
+        if isinstance(self.head, Model):
+            self.head.freeze()
+
+    def _unfreeze(self) -> None:
+        self.requires_grad_(True)
+        if isinstance(self.head, Model):
+            self.head.unfreeze()
+
+
+def save_classifier(classifier: Classifier, path: str | Path) -> None:
+    write_stored(path, classifier.state_dict(), {"classifier": classifier.card.model_dump()})
+
+
+def load_classifier(path: str | Path, device: str = "auto", backend: str = "auto") -> Classifier:
+    """In eval mode."""
+    if not isinstance(found := _open(path, device, backend), Classifier):
+        raise RffmError(f"{path} is a pretraining run, and has no labels yet. Make a classifier with `rffm finetune`")
+    return found
+
+
+def load_embedder(path: str | Path, window: int | None = None, device: str = "auto", backend: str = "auto") -> Embedder:
+    """From a run, a checkpoint or a fine-tuned classifier. The window is by default the one that it was trained on."""
+    found = _open(path, device, backend)
+    if isinstance(found, Checkpoint):
+        trained = found.config.data.patches * found.config.model.patch_size
+        return Embedder(load_pretrained(found, device, backend), window or trained).eval()
+    if not isinstance(found.front, Embedder):
+        raise RffmError(f"{path} is a {str(found.card.architecture).upper()}, and has no pretrained backbone")
+    return Embedder(found.front.model, window or found.input_samples).eval()
+
+
+def is_classifier(path: str | Path) -> bool:
+    return not Path(path).is_dir() and "classifier" in read_stored(path)[0]
+
+
+def _open(path: str | Path, device: str, backend: str) -> Classifier | Checkpoint:
+    header, tensors = ({}, {}) if Path(path).is_dir() else read_stored(path)
+    if "classifier" not in header:
+        return open_checkpoint(path)
+    try:
+        classifier = Classifier(Card.model_validate(header["classifier"]), backend)
+        classifier.load_state_dict(tensors)
+    except (ValidationError, RuntimeError) as error:
+        raise RffmError(f"{path}: its weights do not fit the classifier that it describes: {error}") from error
+    return classifier.to(device_of(validate({"device": str(device), "backend": backend}))).eval()

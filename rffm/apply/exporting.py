@@ -1,0 +1,131 @@
+"""Models for other runtimes: ONNX, and a folder for `transformers`."""
+
+import contextlib
+import copy
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from rffm.apply.classifier import Classifier
+from rffm.apply.embedder import Embedder
+from rffm.apply.outputs import claim_file, new_folder
+from rffm.batch import PREFIX_LENGTH
+from rffm.checkpoint import atomically
+from rffm.errors import RffmError
+from rffm.models.qwen3 import Qwen3Backbone, Qwen3CausalIQ
+from rffm.nn.model import Model
+from rffm_kernels import rope_tables
+from rffm_kernels.reference.norm import rms_norm
+from rffm_kernels.reference.rope import qk_norm_rope
+
+EPS = 1e-6
+TOLERANCE = 2e-3  # of the largest output
+
+
+def export_onnx(model: Model, out: str | Path) -> float:
+    """Write any classifier or embedder as a new file, if onnxruntime agrees with it. Returns their relative difference.
+
+    The input `iq` is float32 (batch, 1, 2, T). The output is `logits`, or an embedder's `vectors`.
+    """
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise RffmError("ONNX export needs more packages: pip install 'rffm[onnx]'") from error
+    path, plain = claim_file(out), copy.deepcopy(model).cpu().float().eval()
+    for module in list(plain.modules()):
+        if isinstance(module, Qwen3CausalIQ):
+            module.add_module("backbone", _Unpacked(module.backbone))
+    x = _examples(model.input_samples)
+    graph = _trace(plain, x[:2], "vectors" if isinstance(model, Embedder) else "logits")
+    if isinstance(model, Classifier):
+        graph.model.metadata_props.update({key: json.dumps(x) for key, x in model.card.model_dump().items()})
+    with atomically(path) as partial:
+        graph.save(partial, external_data=False)
+        session, expected = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"]), model.outputs(x)
+        found = [torch.from_numpy(session.run(None, {"iq": part.numpy()})[0]) for part in (x[:1], x[1:])]
+        difference = float((torch.cat(found) - expected).abs().max() / expected.abs().max().clamp_min(1e-6))
+        if not difference <= TOLERANCE:
+            raise RffmError(f"onnxruntime differs from the model by {difference:.1e}, so {path} was not written")
+    return difference
+
+
+def export_transformers(model: Classifier | Embedder, out: str | Path) -> None:
+    """A new folder for `AutoModel.from_pretrained`, with the layers before the backbone in `tokens.safetensors`."""
+    causal = next((module for module in model.modules() if isinstance(module, Qwen3CausalIQ)), None)
+    if causal is None:
+        raise RffmError("only a Qwen3 backbone has a form in transformers. This model can go to ONNX")
+    backbone, weights = causal.backbone, {name: x.cpu().clone() for name, x in causal.state_dict().items()}
+    inner = {name: weights.pop(f"backbone.{name}") for name in backbone.state_dict()}
+    config = {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3Model"],
+        "vocab_size": 1,  # it is given inputs_embeds
+        "hidden_size": causal.width,
+        "num_hidden_layers": len(backbone.layers),
+        "num_attention_heads": len(inner["layers.0.self_attn.q_proj.weight"]) // backbone.head_width,
+        "num_key_value_heads": len(inner["layers.0.self_attn.k_proj.weight"]) // backbone.head_width,
+        "head_dim": backbone.head_width,
+        "intermediate_size": len(inner["layers.0.mlp.up_proj.weight"]),
+        "rms_norm_eps": EPS,
+        "rope_theta": 10_000.0,
+        "rffm": {"patch_size": causal.patch_size, "remove_carrier": causal.remove_carrier},
+    }
+    inner["embed_tokens.weight"] = torch.zeros(1, causal.width)
+    with new_folder(out) as folder:
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        (folder / "model.safetensors").write_bytes(save(inner, {"format": "pt"}))
+        (folder / "tokens.safetensors").write_bytes(save(weights))
+
+
+def _trace(model: Model, x: Tensor, output: str) -> torch.onnx.ONNXProgram:
+    batch = torch.export.Dim("batch")
+    logging.disable(logging.WARNING)  # the exporter has much to say of itself
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            names = {"input_names": ["iq"], "output_names": [output]}
+            graph = torch.onnx.export(model, (x,), dynamic_shapes=({0: batch},), verbose=False, **names)
+    except torch.onnx.OnnxExporterError as error:
+        raise RffmError(f"this model has no form in ONNX: {error.__cause__ or error}") from error
+    finally:
+        logging.disable(logging.NOTSET)
+    return graph
+
+
+def _examples(size: int) -> Tensor:
+    """Tones in noise, at gains from 1e-4 to 1e4, and silence."""
+    generator = torch.Generator().manual_seed(0)
+    angles = (6 * torch.rand(6, 1, generator=generator) - 3) * torch.arange(size)
+    x = torch.stack([angles.cos(), angles.sin()], dim=1) + torch.randn(6, 2, size, generator=generator) / 2
+    return (x * torch.tensor([1, 1, 1e-4, 1e4, 30, 0])[:, None, None])[:, None]
+
+
+class _Unpacked(nn.Module):
+    """The backbone for windows that are all whole and have no metadata. Packing has no form in ONNX."""
+
+    def __init__(self, backbone: Qwen3Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
+        x, width = tokens[:, PREFIX_LENGTH:], self.backbone.head_width
+        cos, sin = rope_tables(torch.arange(PREFIX_LENGTH, tokens.shape[1]), width)
+        for layer in self.backbone.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            normed = rms_norm(x, layer.input_layernorm(), EPS)
+            weights = attention.q_proj(), attention.k_proj(), attention.v_proj()
+            q, k, v = (F.linear(normed, weight).unflatten(-1, (-1, width)) for weight in weights)
+            q, k = qk_norm_rope(q, k, attention.q_norm(), attention.k_norm(), cos, sin, EPS)
+            k, v = (heads.repeat_interleave(q.shape[2] // heads.shape[2], dim=2) for heads in (k, v))
+            attended = F.scaled_dot_product_attention(*(heads.transpose(1, 2) for heads in (q, k, v)), is_causal=True)
+            x = x + F.linear(attended.transpose(1, 2).flatten(2), attention.o_proj())
+            normed = rms_norm(x, layer.post_attention_layernorm(), EPS)
+            x = x + F.linear(F.silu(F.linear(normed, mlp.gate_proj())) * F.linear(normed, mlp.up_proj()), mlp.down_proj())
+        return F.pad(rms_norm(x, self.backbone.norm(), EPS), (0, 0, PREFIX_LENGTH, 0))

@@ -1,0 +1,101 @@
+"""The commands that put a model to work."""
+
+import enum
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rffm.cli.options import AnyRate, Datatype, Device, ModelArgument, Paths, Plugins, printable, run_plugins
+from rffm.errors import RffmError
+
+if TYPE_CHECKING:
+    from rffm.apply.sigmf import Segment
+    from rffm.recordings import Recording
+
+MOST_SHOWN = 20  # segments of one recording
+
+Hop = Annotated[int | None, typer.Option(min=1, metavar="SAMPLES", help="Between windows; by default a window.")]
+Window = Annotated[
+    int | None, typer.Option(min=1, max=2**20, metavar="SAMPLES", help="For vectors; by default as in training.")
+]
+Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; by default beside the model.")]
+Format = enum.StrEnum("Format", ["onnx", "transformers"])
+
+
+def predict(
+    model: ModelArgument,
+    paths: Paths,
+    out: Folder = None,
+    hop: Hop = None,
+    sigmf: Annotated[bool, typer.Option(help="Also write annotated SigMF, with a link to or a copy of the samples.")] = True,
+    datatype: Datatype = None,
+    any_rate: AnyRate = False,
+    device: Device = "auto",
+    plugins: Plugins = None,
+) -> None:
+    """Label recordings window by window, as a table and as SigMF annotations."""
+    from rffm.apply import load_classifier, write_predictions
+    from rffm.apply.outputs import beside
+
+    run_plugins(plugins)
+    classifier, out = load_classifier(model, device), out or beside(model, "-predictions")
+    write_predictions(classifier, paths, out, hop, datatype, any_rate, sigmf, _shown)
+    print(f"wrote windows.csv{' and the annotations' * sigmf} to {out}")
+
+
+def _shown(recording: "Recording", segments: "Iterator[Segment]") -> "Iterator[Segment]":
+    print(printable(f"{recording}\n{'first':>14} {'last':>14}  confidence  label"))
+    count = 0
+    for count, segment in enumerate(segments, 1):
+        if count <= MOST_SHOWN:
+            print(printable(f"{segment.start:14,} {segment.end - 1:14,}  {segment.confidence:10.2f}  {segment.label}"))
+        yield segment
+    print(f"{'':31}and {count - MOST_SHOWN:,} more segments\n" * (count > MOST_SHOWN), flush=True)
+
+
+def embed(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint or a fine-tuned classifier.")],
+    paths: Paths,
+    out: Folder = None,
+    window: Window = None,
+    hop: Hop = None,
+    datatype: Datatype = None,
+    device: Device = "auto",
+    plugins: Plugins = None,
+) -> None:
+    """Write a vector for each window of some recordings, and draw them."""
+    from rffm.apply import load_embedder, write_embeddings
+    from rffm.apply.outputs import beside
+
+    run_plugins(plugins)
+    embedder, out = load_embedder(run, window, device), out or beside(run, "-embeddings")
+    count = write_embeddings(embedder, paths, out, hop, datatype)
+    print(f"wrote {count:,} vectors of {embedder.n_classes} to {out}: vectors.npy, windows.csv and picture.png")
+
+
+def export(
+    model: Annotated[Path, typer.Argument(metavar="MODEL_OR_RUN", help="A classifier, a run or a checkpoint.")],
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="A new name; by default beside the model.")] = None,
+    form: Annotated[Format, typer.Option("--format", help="transformers takes the backbone alone.")] = Format.onnx,
+    encoder: Annotated[bool, typer.Option("--encoder", help="Vectors, and not logits, from a classifier.")] = False,
+    window: Window = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write a classifier or an encoder as ONNX, or a backbone for transformers."""
+    from rffm.apply import export_onnx, export_transformers, load_classifier, load_embedder
+    from rffm.apply.classifier import is_classifier
+    from rffm.apply.outputs import beside
+
+    run_plugins(plugins)
+    classifies = not encoder and is_classifier(model)
+    if classifies and window:
+        raise RffmError("a classifier keeps the window that it was trained on. --window is for a run, or --encoder")
+    loaded = load_classifier(model, "cpu") if classifies else load_embedder(model, window, "cpu")
+    if form == Format.transformers:
+        export_transformers(loaded, out := out or beside(model, "-transformers"))
+        print(f"wrote {out}")
+    else:
+        difference = export_onnx(loaded, out := out or beside(model, ".onnx"))
+        print(f"wrote {out}, for (batch, 1, 2, {loaded.input_samples}); onnxruntime agrees to {difference:.0e}")
