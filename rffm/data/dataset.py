@@ -142,7 +142,7 @@ class Dataset:
         with np.errstate(over="ignore"):
             x = np.ascontiguousarray(self._samples(rows), np.float32)
         if not (finite := np.isfinite(x).all(axis=(1, 2))).all():
-            raise NonFiniteError("input", f"the example with index {self._df.index[rows][~finite][0]}")
+            raise NonFiniteError("input", f"the example with index {self._df.index[rows][int(finite.argmin())]}")
         return torch.from_numpy(x).unsqueeze(1)
 
     def labels(self, le: Encoder) -> np.ndarray:

@@ -33,7 +33,7 @@ def hold_out(
 def _by_origin(
     df: pd.DataFrame, frac: float, on: list[str], label: list[str], window: int, generator: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to hold out, and those of the others that would share samples with them."""
+    """The rows to hold out, and those that cannot remain, as they would share samples with them."""
     strata, classes = _codes(df, on), _codes(df, label)
     # A row from no file is a recording of its own.
     recordings = pd.factorize(np.where(df[RECORDING].isna(), -1 - np.arange(len(df)), df[RECORDING]))[0]
@@ -48,8 +48,6 @@ def _by_origin(
     if (fewer := _one_sided(held, classes)[classes]).any():
         latest_first = np.unique(-(places + offsets)[fewer], return_inverse=True)[1]
         held[fewer] = _deal(latest_first, classes[fewer], classes[fewer], frac, None)
-    if not held.any():
-        return held, held
     if (few & held).any():
         names = df.loc[few & held, label[0]].unique() if label else ["the data"]
         warnings.warn(
@@ -58,9 +56,19 @@ def _by_origin(
             RecordingWarning,
             stacklevel=4,
         )
-    starts = places + offsets
-    taken = np.sort(starts[held])
-    return held, np.searchsorted(taken, starts + window) > np.searchsorted(taken, starts - window, side="right")
+    return _apart(held, places + offsets, window, classes)
+
+
+def _apart(held: np.ndarray, starts: np.ndarray, window: int, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where annotations overlap, the held windows win, unless that leaves nothing of a class to train on."""
+
+    def touching(rows: np.ndarray) -> np.ndarray:
+        taken = np.sort(starts[rows])
+        return np.searchsorted(taken, starts + window) > np.searchsorted(taken, starts - window, side="right")
+
+    starved = (np.bincount(classes, ~touching(held)) == 0)[classes]
+    kept = held & ~touching(starved & ~held)
+    return kept, held | touching(kept)
 
 
 def _codes(df: pd.DataFrame, columns: list[str]) -> np.ndarray:

@@ -246,6 +246,12 @@ def test_overlapping_annotations_put_no_sample_on_both_sides(tmp_path):
         assert set(rest.df.Label) == set(part.df.Label) == {"a", "b"}
 
 
+def test_a_class_inside_the_held_part_of_another_is_still_trained_on(tmp_path):
+    with pytest.warns(RecordingWarning):
+        rest, part = load_labelled(annotated(tmp_path / "x", [(0, 256, "a"), (200, 16, "b")]), 16)[0].split(0.25)
+    assert (set(rest.df.Label), sorted(firsts(part)), samples(rest) & samples(part)) == ({"a", "b"}, [224, 240], set())
+
+
 @pytest.fixture
 def radioml(tmp_path):
     """Forty examples of each class at each SNR, each of which holds its own number."""

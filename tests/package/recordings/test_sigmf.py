@@ -87,7 +87,8 @@ def test_annotations(tmp_path):
     path = write_sigmf(tmp_path / "a", INT8, [{"sample_start": 100}, {"sample_start": 132}], annotations, offset=100)
     with pytest.warns(RecordingWarning, match="1 of its annotations reach outside"):
         recording = rffm.open_recording(path)
-    assert recording.annotations == ((2, 4, "2 FSK", 3e3, ()), (10, 22, None, None, ()), (60, 4, "7", None, ()))
+    fields = (("core:comment", "to the end of its capture"),)
+    assert recording.annotations == ((2, 4, "2 FSK", 3e3, ()), (10, 22, None, None, fields), (60, 4, "7", None, ()))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
