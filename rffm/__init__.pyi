@@ -1,4 +1,6 @@
+from . import apply as apply
 from . import data as data
+from . import nn as nn
 from . import pretrain as pretrain
 from . import signals as signals
 from .batch import PatchBatch as PatchBatch

@@ -25,7 +25,7 @@ LEARNING_RATES = {"backbone": 1.5e-3, "probe": 1e-2, "cnn": 1e-3, "cldnn": 3e-3}
 
 
 class Recipe(StandardTrainingStrategy):
-    """AdamW, with a rate that rises over a tenth of the steps and then falls to zero. It keeps the last weights."""
+    """AdamW, with a rate that rises over a tenth of the steps and then falls to zero."""
 
     def __init__(self, config: ClassifierConfig, classifier: Classifier, examples: int) -> None:
         steps, size, rate = config.train.steps, config.data.batch_size, config.optimizer.learning_rate
@@ -46,9 +46,6 @@ class Recipe(StandardTrainingStrategy):
         self._forward = torch.compile(model) if self.config.compile is True else model
         super().__call__(model.to(self._device), training, validation, le)
 
-    def is_better(self, loss: float, best_loss: float) -> bool:
-        return True  # the rate ends at zero, and the loss on a few windows would choose by chance
-
     def make_optimizer(self, model: Model) -> Optimizer:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return AdamW(parameters, self.lr, weight_decay=self.config.optimizer.weight_decay, fused=True)
@@ -60,7 +57,7 @@ class Recipe(StandardTrainingStrategy):
         labels = torch.from_numpy(data.labels(le))
         for _ in range(self.epoch_size(data) // self.batch_size):
             rows = next(self._rows)
-            yield data.signals(rows.numpy()), labels[rows]
+            yield data.signals(rows), labels[rows]
 
     def learn(self, model: Model, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
         done, self._taken = self._taken / self.steps, self._taken + 1

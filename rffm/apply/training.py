@@ -73,8 +73,8 @@ def _train(
         recipe = Recipe(config, classifier, len(training))
         say(f"training {classifier.n_trainable_parameters:,} parameters: {recipe.steps:,} steps of {recipe.batch_size}")
         if not quiet:
-            recipe.register_listener(_Rounds(recipe.max_epochs))
-        recipe(classifier, training, validation, le)
+            recipe.register_listener(_Progress())
+        recipe(classifier, training, None, le)  # the rate ends at zero, and a few windows would choose weights by chance
         if validation is None:
             return classifier, 1.0
         accuracy = evaluate(classifier, validation, le).accuracy
@@ -152,13 +152,8 @@ def _accuracy_of_carrier(training: Dataset, validation: Dataset, le: Encoder) ->
     return float(np.mean(labels[(asked[:, None] - known).cos().argmax(1).numpy()] == truth))
 
 
-class _Rounds(ProgressTrainingListener):
-    def __init__(self, rounds: int) -> None:
-        super().__init__()
-        self._rounds = rounds
-
-    def name_of(self, epoch: int) -> str:
-        return f"round {epoch + 1}/{self._rounds}"
+class _Progress(ProgressTrainingListener):
+    period = "round"
 
     def on_training_completed(self, best_loss: float, best_epoch: int, total_epochs: int) -> None:
-        """The last round is always the one that is kept."""
+        """No round is chosen, so there is nothing to add."""

@@ -26,11 +26,12 @@ def load_labelled(
     datatype: str | None = None,
     sample_rate: float | None = None,
     labels: Labels | None = None,
+    longest_window: int = WINDOW,
 ) -> tuple[Dataset, Encoder]:
     """Windows of `window` samples from a folder of class folders, from annotated SigMF, or from a RadioML file.
 
     `datatype` and `sample_rate` are for files that give none. `labels` settles whether folders or annotations give
-    the classes, where there are both.
+    the classes, where there are both. With no `window`, it is the median clip, or `longest_window` if that is less.
     """
     if window is not None:
         check_count("window", window)
@@ -44,7 +45,7 @@ def load_labelled(
         window = window or examples.length
     else:
         le = Encoder(sorted(longest.index, key=_natural), LABEL)
-        window = window or int(min(WINDOW, clips[LENGTH].median(), longest.min()))
+        window = window or int(min(longest_window, clips[LENGTH].median(), longest.min()))
 
     if len(lost := longest[longest < window]):
         raise RecordingError(

@@ -21,7 +21,7 @@ def draw_confusion(matrix: ArrayLike, labels: Sequence[Any], out: Path | str) ->
     from matplotlib import colormaps
     from matplotlib.figure import Figure  # without pyplot, which would look for a display
 
-    counts, names = np.asarray(matrix, float), _texts(labels)
+    counts, names = np.asarray(matrix, float), texts(labels)
     if counts.shape != (len(names), len(names)) or not names:
         raise RffmError(f"a confusion matrix of shape {counts.shape} does not fit {len(names)} labels")
     with np.errstate(invalid="ignore"):
@@ -67,23 +67,23 @@ def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], c
         style = MARKERS[(number + number // 10) % len(MARKERS)] + "-" * numeric  # the colours repeat after ten
         axes.plot(np.sort(x), np.asarray(accuracies)[x.argsort()], style, markersize=5, clip_on=False)
     if not numeric:
-        ticks, shown = _thinned(_texts([*places]))
+        ticks, shown = _thinned(texts([*places]))
         axes.set_xticks(ticks, shown, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_xlabel("SNR (dB)" if column == "SNR" else column, parse_math=False)
     axes.set(ylabel="Accuracy", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
-    legend = axes.legend(axes.lines, _texts([*curves]), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
-    for text in legend.get_texts():
+    legend = axes.legend(axes.lines, texts([*curves]), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+    for text in legend.gettexts():
         text.set_parse_math(False)
     figure.savefig(out, dpi=120, bbox_inches="tight")
 
 
-def _texts(labels: Sequence[Any]) -> list[str]:
+def texts(labels: Sequence[Any]) -> list[str]:
     """Long ones lose their middle, since names often differ only at their ends."""
     half = LONGEST_LABEL // 2
-    texts = (str(label).encode(errors="replace").decode() for label in labels)  # a file's name may be no Unicode
-    return [text if len(text) <= LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}" for text in texts]
+    plain = (str(label).encode(errors="replace").decode() for label in labels)  # a file's name may be no Unicode
+    return [text if len(text) <= LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}" for text in plain]
 
 
 def _thinned(names: list[str]) -> tuple[range, list[str]]:

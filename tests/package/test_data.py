@@ -27,7 +27,7 @@ def write_noise(folder, lengths):
 
 
 def test_preparation_by_hand():
-    batch = rffm.prepare_batch([[0j, 0j, 3 + 4j, 0j, 5j, 99j]], 2, lengths=[5], metadata=[[1e6, 0, None]])
+    batch = rffm.prepare_batch([[0j, 0j, 3 + 4j, 0j, 5j, 99j]], 2, lengths=[5], metadata=[[1e6, 0, None]], remove_carrier=False)
     first, second = (25 / 4) ** 0.5, (50 / 5) ** 0.5
     assert_close(batch.patches[0], torch.tensor([[0, 0, 0, 0], [3 / first, 4 / first, 0, 0], [0, 5 / second, 0, 0]]))
     assert batch.element_mask.flatten().tolist() == [True] * 10 + [False] * 2
@@ -38,6 +38,18 @@ def test_preparation_by_hand():
 def test_gain_does_not_matter(exponent, size, patch_size):
     scaled, plain = (rffm.prepare_batch(noise(2, size) * gain, patch_size) for gain in (10.0**exponent, 1))
     assert_close(scaled.patches, plain.patches)
+
+
+@pytest.mark.parametrize("carrier", [-0.5, -0.31, 0, 0.07, 0.499])
+def test_the_tuning_does_not_matter(carrier):
+    samples = noise(3, 64) + 1
+    tuned = samples * torch.exp(2j * torch.pi * carrier * torch.arange(1, 65, dtype=torch.float64)).cfloat()
+    assert_close(rffm.prepare_batch(tuned, 8).patches, rffm.prepare_batch(samples, 8).patches, rtol=0, atol=1e-4)
+
+
+def test_a_tone_comes_to_rest():
+    patches = rffm.prepare_batch(torch.exp(1j * (0.5 + 2.0 * torch.arange(1, 33)))[None], 4).patches
+    assert_close(patches.view(-1, 2), torch.tensor([0.877583, 0.479426]).expand(32, 2), rtol=0, atol=1e-4)
 
 
 def test_a_non_finite_sample_is_not_hidden():

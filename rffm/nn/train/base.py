@@ -14,7 +14,7 @@ class TrainingStrategy(ABC):
         self._listeners: list[TrainingListener] = []
 
     @abstractmethod
-    def __call__(self, model: Model, training: Dataset, validation: Dataset, le: Encoder) -> None:
+    def __call__(self, model: Model, training: Dataset, validation: Dataset | None, le: Encoder) -> None:
         """Train the model in place."""
 
     def register_listener(self, listener: TrainingListener) -> None:

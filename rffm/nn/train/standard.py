@@ -22,6 +22,7 @@ STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 class StandardTrainingStrategy(TrainingStrategy):
     """Trains until `patience` epochs in a row bring no lower validation loss, and ends with the best epoch's weights.
 
+    With no validation data, it runs every epoch and keeps the last.
     `gpu` uses a GPU if there is one. With a `seed`, all that draws from torch's generator in training is repeatable,
     and that generator is left as it was. A subclass overrides `make_optimizer`, `batches` or `learn`.
     """
@@ -43,8 +44,8 @@ class StandardTrainingStrategy(TrainingStrategy):
         self.lr, self.max_epochs, self.patience, self.batch_size = lr, max_epochs, patience, batch_size
         self.gpu, self.seed = gpu, seed
 
-    def __call__(self, model: Model, training: Dataset, validation: Dataset, le: Encoder) -> None:
-        for data in training, validation:  # not an epoch later
+    def __call__(self, model: Model, training: Dataset, validation: Dataset | None, le: Encoder) -> None:
+        for data in [training] if validation is None else [training, validation]:  # not an epoch later
             check_fit(model, data, le)
             data.labels(le)
         if not model.n_trainable_parameters:
@@ -80,16 +81,17 @@ class StandardTrainingStrategy(TrainingStrategy):
         optimizer.step()
         return loss.detach()
 
-    def _train(self, model: Model, training: Dataset, validation: Dataset, le: Encoder) -> None:
+    def _train(self, model: Model, training: Dataset, validation: Dataset | None, le: Encoder) -> None:
         optimizer = self.make_optimizer(model)
         best_loss, best_epoch, best_weights = math.inf, 0, copy.deepcopy(model.state_dict())
         try:
             for epoch in range(self.max_epochs):
                 loss = self._epoch(model, optimizer, training, le, epoch)
                 self.notify("on_epoch_completed", mean_loss=loss, epoch=epoch)
-                loss = evaluate(model, validation, le, self.batch_size).loss
-                self.notify("on_validation_completed", mean_loss=loss, epoch=epoch)
-                if loss < best_loss:
+                if validation is not None:
+                    loss = evaluate(model, validation, le, self.batch_size).loss
+                    self.notify("on_validation_completed", mean_loss=loss, epoch=epoch)
+                if validation is None or loss < best_loss:
                     best_loss, best_epoch, best_weights = loss, epoch, copy.deepcopy(model.state_dict())
                 elif epoch - best_epoch >= self.patience:
                     break

@@ -217,8 +217,9 @@ def test_progress_in_a_pipe_is_plain_lines(model, capsys, monkeypatch):
     assert capsys.readouterr().out.splitlines() == [
         "epoch 0: 20 of 32 examples",
         "epoch 0: 32 of 32 examples",
-        f"epoch 0: training loss {calls[0][2]:.3f}, validation loss {calls[1][2]:.3f}",
-        f"trained for 1 epoch, and kept epoch 0, with validation loss {calls[1][2]:.3f}",
+        f"epoch 0: training loss {calls[0][2]:.3f}",
+        f"epoch 0: validation loss {calls[1][2]:.3f}",
+        f"trained for 1 epoch, and kept epoch 0, with loss {calls[1][2]:.3f}",
     ]
 
 
