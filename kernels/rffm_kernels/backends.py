@@ -9,12 +9,15 @@ import functools
 import hashlib
 import importlib
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 KERNEL_BACKENDS = {"cuda": "triton", "cpu": "cpu"}  # what `auto` tries first on each kind of device
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -57,6 +60,14 @@ class Verdict:
 
 
 verdicts: dict[tuple[str, str, torch.device, torch.dtype, Sizes], Verdict] = {}  # all that this process has needed
+_store: "Store | None" = None
+
+
+def share_verdicts(store: "Store | None") -> None:
+    """From now on, run each op as the first process to tune it chose to, of those that share this store."""
+    global _store
+    _store = store
+    verdicts.clear()
 
 
 def token_class(tokens: int) -> int:
@@ -119,7 +130,14 @@ def _decide(op: str, name: str, device: torch.device, dtype: torch.dtype, sizes:
         backend = choose_backend(name, device, dtype, sizes.head_width).backend
     if backend != "triton" or op == "project" or device.type not in TUNED_DEVICES:
         return Verdict(backend)
-    return importlib.import_module("rffm_kernels.tuning").tune(op, name, device, dtype, sizes)
+    verdict = importlib.import_module("rffm_kernels.tuning").tune(op, name, device, dtype, sizes)
+    if _store is None:
+        return verdict
+    # Ranks meet a class of shapes at different steps, or never, so none may wait for another here.
+    first = _store.compare_set(f"verdict {op} {name} {dtype} {sizes}", "", verdict.variant).decode()
+    if first in verdict.rejected:
+        raise BackendError(f"another rank runs {op} as {first}, which on {device} {verdict.rejected[first]}")
+    return replace(verdict, variant=first)
 
 
 def _obstacle(name: str, device: torch.device, dtype: torch.dtype, head_width: int) -> str | None:

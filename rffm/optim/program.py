@@ -75,10 +75,20 @@ def whole_step(
     max_norm: Tensor,
 ) -> Report:
     """The last micro-batch, the checks and, given AdamW's settings, the update that the checks gate."""
-    backend, layout = runtime.config.backend, buffers.layout
-    weights = [check_rows("parameters", buffers, squared_norms(buffers.weights, backend))]
-    weights += [_check("parameters", buffers.others)] if buffers.others else []
+    weights = check_weights(buffers, runtime)
     total = forward_backward(task, buffers, runtime, batch, before)
+    return update(buffers, runtime, total, weights, settings, max_norm)
+
+
+def check_weights(buffers: Buffers, runtime: Runtime) -> list[Check]:
+    flat = check_rows("parameters", buffers, squared_norms(buffers.weights, runtime.config.backend))
+    return [flat, _check("parameters", buffers.others)] if buffers.others else [flat]
+
+
+def update(
+    buffers: Buffers, runtime: Runtime, total: Pass, weights: list[Check], settings: Tensor | None, max_norm: Tensor
+) -> Report:
+    backend, layout = runtime.config.backend, buffers.layout
     checks = [total.inputs, *weights, total.forward]
     if settings is None:
         squares = squared_norms(buffers.gradients, backend)

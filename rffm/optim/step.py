@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,15 @@ from rffm.batch import PatchBatch
 from rffm.errors import ConfigError, NonFiniteError, RffmError, Stage
 from rffm.optim.adamw import settings_of
 from rffm.optim.buffers import Buffers
-from rffm.optim.program import Report, check_rows, forward_backward, whole_step
+from rffm.optim.exchange import Peers, join_passes
+from rffm.optim.program import Pass, Report, check_rows, check_weights, forward_backward, update, whole_step
 from rffm.runtime import Runtime
 from rffm_kernels import BackendError, squared_norms
 from rffm_kernels.arena import trim_heap
 from rffm_kernels.backends import fingerprint
+
+T = TypeVar("T")
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class StepResult(NamedTuple):
@@ -32,12 +36,19 @@ class Step:
 
     With our AdamW, the checks gate the update on the device, and the host waits for it once. Any other optimizer takes
     its own `.step()`, with one wait before and one after.
+
+    With `peers`, each rank calls it with its own examples, or None, and all get the result for the whole batch.
     """
 
     def __init__(
-        self, task: nn.Module, optimizer: torch.optim.Optimizer, runtime: Runtime, micro_batch_tokens: int | None = None
+        self,
+        task: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        runtime: Runtime,
+        micro_batch_tokens: int | None = None,
+        peers: Peers | None = None,
     ) -> None:
-        self.task, self.optimizer, self.runtime = task, optimizer, runtime
+        self.task, self.optimizer, self.runtime, self.peers = task, optimizer, runtime, peers
         self.clip_norm, self.micro_batch_tokens = runtime.config.optimizer.clip_norm, micro_batch_tokens
         self._buffers: Buffers | None = None
         self._prepare()
@@ -46,11 +57,13 @@ class Step:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_buffers": None}  # a copy's tensors are no parts of them
 
-    def __call__(self, batch: PatchBatch) -> StepResult:
+    def __call__(self, batch: PatchBatch | None) -> StepResult:
         buffers = self._prepare()
         if not any(parameter.requires_grad for parameter in buffers.parameters):
             raise RffmError("every parameter is frozen, so there is nothing to train")
-        parts = [part.to(self.runtime.device) for part in batch.split(self.micro_batch_tokens)]
+        if batch is None and not self.peers:
+            raise RffmError("a step needs a batch")
+        parts = [part.to(self.runtime.device) for part in batch.split(self.micro_batch_tokens)] if batch else []
         settings = settings_of(self.optimizer, buffers.parameters)
         try:
             with torch.enable_grad():
@@ -84,17 +97,29 @@ class Step:
         max_norm = torch.full((), self.clip_norm or math.inf, dtype=torch.float32, device=device)
         settings = None if settings is None else settings.to(device, non_blocking=True)
 
-        def run(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Report:
+        def passes(parts: list[PatchBatch], wrap: Wrap) -> Pass | None:
             before = None
-            for part in parts[:-1]:
+            for part in parts:
                 before = wrap(forward_backward)(self.task, buffers, self.runtime, part, before)
                 before = tree_map_only(Tensor, Tensor.clone, before)  # a CUDA graph's next run overwrites its outputs
+            return before
+
+        def alone(wrap: Wrap) -> Report:
+            before = passes(parts[:-1], wrap)
             return wrap(whole_step)(self.task, buffers, self.runtime, parts[-1], before, settings, max_norm)
 
+        if not self.peers:
+            return self._compiling(alone, buffers, parts)
+        own = self._compiling(functools.partial(passes, parts), buffers, parts)
+        total, weights = join_passes(self.peers, buffers, own, check_weights(buffers, self.runtime))
+        # Never compiled, so that all ranks round alike. Its launches queue up while the device is still busy.
+        return update(buffers, self.runtime, total, weights, settings, max_norm)
+
+    def _compiling(self, run: Callable[[Wrap], T], buffers: Buffers, parts: list[PatchBatch]) -> T:
         if not self.runtime.compile or any(x._backward_hooks for x in buffers.parameters):  # a graph would skip them
             return run(lambda function: function)
         try:
-            return run(functools.partial(_compiled, on_gpu=device.type == "cuda"))
+            return run(functools.partial(_compiled, on_gpu=self.runtime.device.type == "cuda"))
         except torch._dynamo.exc.TorchDynamoException as error:  # raised before the graph runs, so nothing has changed
             with torch.no_grad(), self.runtime.autocast():
                 self.task(parts[-1])  # a mistake of the caller's raises its own error here
