@@ -1,11 +1,13 @@
 """Batches by step number. Example j of step k depends only on the seed, k and j, so no reader has any state."""
 
+import itertools
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from rffm.errors import ConfigError, RecordingError, RffmError
 
 CPU = torch.device("cpu")
 STEPS_AHEAD = 2
+GENERATED_AT_ONCE = 1 << 18  # samples
 
 
 @dataclass(frozen=True)
@@ -34,27 +37,47 @@ class Batches:
     def at(self, step: int, device: torch.device | str = CPU, examples: slice = slice(None)) -> PatchBatch:
         """The batch of a step. A rank takes only its own `examples` of it, and reads no others."""
         device = torch.device(device)
-        return self._finish(*self._fetch(step, device, examples), device)
+        return self._finish(*self._fetch([step], device, examples), device)
 
     def over(
         self, steps: Iterable[int], device: torch.device | str = CPU, examples: slice = slice(None)
     ) -> Generator[PatchBatch, None, None]:
         """The same for many steps, while a thread reads ahead."""
-        pending: deque[Future[tuple[Windows, Tensor]]] = deque()
-        device = torch.device(device)
-        with ThreadPoolExecutor(1) as reader:
-            for step in steps:
-                pending.append(reader.submit(self._fetch, step, device, examples))
-                if len(pending) > STEPS_AHEAD:
-                    yield self._finish(*pending.popleft().result(), device)
-            while pending:
-                yield self._finish(*pending.popleft().result(), device)
+        pending: deque[tuple[list[int], Future[tuple[Windows, Tensor]]]] = deque()
+        device, together = torch.device(device), self._steps_at_once()
 
-    def _fetch(self, step: int, device: torch.device, examples: slice) -> tuple[Windows, Tensor]:
+        def finish() -> Iterator[PatchBatch]:
+            wanted, fetched = pending.popleft()
+            whole = self._finish(*fetched.result(), device)
+            parts = whole.split(whole.patches.shape[0] // together * (PREFIX_LENGTH + whole.patches.shape[1]))
+            return (parts[step % together] for step in wanted)
+
+        with ThreadPoolExecutor(1) as reader:
+            for group, wanted in itertools.groupby(steps, lambda step: step // together):
+                members = range(group * together, (group + 1) * together)  # the same wherever a run resumes
+                pending.append((list(wanted), reader.submit(self._fetch, members, device, examples)))
+                if len(pending) > STEPS_AHEAD:
+                    yield from finish()
+            while pending:
+                yield from finish()
+
+    def origins(self, step: int) -> list[dict[str, Any]]:
+        """For each example of a step, its file and first sample, or the seed that generates it."""
+        return self.source.origins(self._draws(step)[:, -DRAWS:])
+
+    def _steps_at_once(self) -> int:
+        """Generating takes hundreds of ops, whose fixed cost is half of the time for a small batch."""
+        samples = self.config.data.batch_size * self.source.size
+        return max(1, min(8, GENERATED_AT_ONCE // samples)) if isinstance(self.source, Generated) else 1
+
+    def _draws(self, step: int) -> np.ndarray:
         if step < 0:
             raise RffmError(f"a step is a number from 0 up, not {step}")
         generator = np.random.default_rng([self.config.seed, self.training, step])
-        draws = generator.random((self.config.data.batch_size, PREFIX_LENGTH + 1 + DRAWS))[examples]  # row by row
+        return generator.random((self.config.data.batch_size, PREFIX_LENGTH + 1 + DRAWS))  # row by row
+
+    def _fetch(self, steps: Iterable[int], device: torch.device, examples: slice) -> tuple[Windows, Tensor]:
+        draws = np.concatenate([self._draws(step)[examples] for step in steps])
         with torch.cuda.device(device if device.type == "cuda" else -1):  # or pinning would start up the first GPU
             windows = self.source.fetch(draws[:, -DRAWS:], pinned=device.type == "cuda")
         if self.training:  # a center frequency can give a label away, and many files have no metadata at all

@@ -4,7 +4,8 @@ That takes two calls. `fetch` waits for the disk, touches no GPU, and may run ah
 gives float32 I and Q, (B, 2S), on the device.
 """
 
-from typing import NamedTuple
+import hashlib
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,12 @@ from rffm.batch import PREFIX_LENGTH
 from rffm.config import DataConfig
 from rffm.data.spans import Span
 from rffm.errors import ConfigError
+from rffm.recordings import Recording
 from rffm.recordings.limits import OPEN_FILES
 
 DRAWS = 3
 MOST_MAPPED_SAMPLES = 1 << 29  # maps are quickest for a corpus that stays cached and open, and slowest for any other
+HASHED_SAMPLES, PROBES, SHORTEST_PROBE = 1 << 25, 8, 256
 
 
 class Windows(NamedTuple):
@@ -59,17 +62,40 @@ class Recorded:
         datatypes = ", ".join(sorted({recording.datatype.name for recording in recordings}))
         return f"{samples:,} samples of {len(recordings):,} recording{'s' * (len(recordings) != 1)} ({datatypes})"
 
+    def contents(self) -> list[tuple[str, str]]:
+        """Each recording's name, and a hash of what windows get from it, which does not depend on where it lies.
+
+        The recordings share HASHED_SAMPLES. Of one that is longer than its share, a few even stretches count.
+        """
+        spans: dict[Recording, list[Span]] = {}
+        for span in self.spans:
+            spans.setdefault(span.recording, []).append(span)
+        probe = max(SHORTEST_PROBE, HASHED_SAMPLES // (PROBES * len(spans)))
+        return [(f"{x.path.name} {x.part}".strip(), _hash(x, its, probe)) for x, its in spans.items()]
+
+    def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
+        """Where each window is from, with its start in samples. It reads nothing."""
+        places = ((self.spans[pick].recording, start, count) for pick, start, count in self._places(draws))
+        return [{"file": str(x), "start": start, "samples": count} for x, start, count in places]
+
+    def _places(self, draws: np.ndarray) -> list[tuple[int, int, int]]:
+        """Each window's span, start and length."""
+        picks, places = np.searchsorted(self._ends[:-1], draws[:, 0], side="right"), []
+        for pick, (_, position, example) in zip(picks.tolist(), draws.tolist(), strict=True):
+            _, start, length, _, _, _, examples = self.spans[pick]
+            if examples is not None:
+                start += length * int(examples[int(example * len(examples))])
+            count = min(self.size, length)
+            places.append((pick, start + int(position * (length - count + 1)), count))
+        return places
+
     def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
-        picks = np.searchsorted(self._ends[:-1], draws[:, 0], side="right")
+        places = self._places(draws)
         payload = torch.empty(len(draws), self.size, 2, dtype=getattr(torch, self._carrier.name), pin_memory=pinned)
-        rows, metadata, places, floats = payload.numpy(), self._metadata[picks], [], self._carrier.kind == "f"
+        rows, metadata, floats = payload.numpy(), self._metadata[[x[0] for x in places]], self._carrier.kind == "f"
         with np.errstate(over="ignore", invalid="ignore"):
-            for i, (pick, (_, position, example)) in enumerate(zip(picks.tolist(), draws.tolist(), strict=True)):
-                recording, start, length, _, _, bandwidths, examples = self.spans[pick]
-                if examples is not None:
-                    start += length * int(examples[int(example * len(examples))])
-                count = min(self.size, length)
-                start += int(position * (length - count + 1))
+            for i, (pick, start, count) in enumerate(places):
+                recording, bandwidths = self.spans[pick].recording, self.spans[pick].bandwidths
                 if self._mapped:
                     rows[i, :count] = recording.stored(start, count)
                 else:
@@ -80,16 +106,28 @@ class Recorded:
                     rows[i, count:] = 0
                 if bandwidths and (bandwidth := bandwidths.of(start, start + count)):
                     metadata[i, 2] = bandwidth
-                places.append((recording, start, count))
         if not self.integers and not np.isfinite(rows).all():
-            for recording, start, count in places:
-                recording.read(start, count)  # it raises, with the file and the sample
+            for pick, start, count in places:
+                self.spans[pick].recording.read(start, count)  # it raises, with the file and the sample
         return Windows(payload, np.array([count for _, _, count in places]), metadata)
 
     def elements(self, windows: Windows, device: torch.device) -> Tensor:
         """Their scale is left as stored: preparation removes any gain."""
         elements = windows.payload.to(device, non_blocking=True).flatten(1).float()
         return elements.sub_(_midpoint(self._carrier)) if self._carrier.kind == "u" else elements
+
+
+def _hash(recording: Recording, spans: list[Span], probe: int) -> str:
+    digest = hashlib.sha256(recording.datatype.name.encode())
+    for _, start, length, metadata, weight, bandwidths, examples in spans:
+        digest.update(np.array([start, length, weight, *metadata], np.float64).tobytes())
+        digest.update(np.array(bandwidths.rows if bandwidths else [], np.float64).tobytes())
+        digest.update(b"" if examples is None else examples.tobytes())
+    stretch = np.empty((min(probe, -(-len(recording) // PROBES)), 2), recording.datatype.component)
+    for i in range(PROBES):
+        recording.copy_stored(stretch, i * (len(recording) - len(stretch)) // (PROBES - 1))
+        digest.update(stretch.data)
+    return digest.hexdigest()[:16]
 
 
 def _midpoint(unsigned: np.dtype) -> float:
@@ -111,6 +149,12 @@ class Generated:
 
     def __str__(self) -> str:
         return f"generated signals of {len(self.modulations)} modulation{'s' * (len(self.modulations) != 1)}"
+
+    def contents(self) -> list[tuple[str, str]]:
+        return []  # the settings say it all
+
+    def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
+        return [{"seed": seed, "samples": self.size} for seed in seeds_of(draws[:, 0]).tolist()]
 
     def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
         return Windows(

@@ -60,6 +60,14 @@ def test_an_example_depends_only_on_seed_step_and_place(recorded, tmp_path):
     assert not torch.equal(batch(7).patches, batch(7, seed=1).patches)
 
 
+@pytest.mark.parametrize("examples", [slice(None), slice(1, 3)])
+def test_steps_that_are_generated_together_are_those_generated_alone(examples):
+    training, steps = open_data([], toy_config())[0], [6, 7, 8, 9, 30, 2]
+    for step, batch in zip(steps, training.over(steps, examples=examples), strict=True):
+        alone = training.at(step, examples=examples)
+        assert_close((batch.patches, batch.valid_tokens), (alone.patches, alone.valid_tokens))
+
+
 def test_recordings_are_held_out_whole(tmp_path):
     training, validation = open_data(write_noise(tmp_path, [100] * 20), toy_config())
     kept, held = ({span.recording.path for span in side.source.spans} for side in (training, validation))
