@@ -1,5 +1,6 @@
 """The contract between an objective and the step."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -27,4 +28,8 @@ class Task(nn.Module):
 
     def zero_predictor_loss(self, batch: PatchBatch) -> Tensor | None:
         """The loss of always predicting zero, where that has a meaning."""
+        return None
+
+    def fit_linear_predictor(self, training: PatchBatch) -> Callable[[PatchBatch], Tensor] | None:
+        """What gives a linear predictor's loss on another batch, where that has a meaning."""
         return None

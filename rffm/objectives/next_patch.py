@@ -1,5 +1,7 @@
 """Next-patch prediction."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from rffm.batch import PatchBatch
 from rffm.config import Config
 from rffm.models import CausalPatchModel
 from rffm.objectives.base import Task, TaskOutput
+from rffm.objectives.linear import fit_gains
 from rffm_kernels import patch_mse
 
 
@@ -23,7 +26,7 @@ class NextPatchPredictionTask(Task):
     def forward(self, batch: PatchBatch) -> TaskOutput:
         hidden_states, prefix_length, _ = self.model(batch)
         predictions = self.head(hidden_states[:, prefix_length:-1])
-        targets, counted = _targets(batch)
+        targets, counted = self.targets(batch)
         return TaskOutput(
             loss=patch_mse(predictions, targets, counted, backend=self.backend),
             target_patches=counted.any(-1).count_nonzero(),
@@ -32,10 +35,14 @@ class NextPatchPredictionTask(Task):
         )
 
     def zero_predictor_loss(self, batch: PatchBatch) -> Tensor:
-        targets, counted = _targets(batch)
+        targets, counted = self.targets(batch)
         return patch_mse(torch.zeros_like(targets), targets, counted, backend=self.backend)
 
+    def fit_linear_predictor(self, training: PatchBatch) -> Callable[[PatchBatch], Tensor]:
+        predict = fit_gains(training, *self.targets(training))
+        return lambda batch: patch_mse(predict(batch), *self.targets(batch), backend=self.backend)
 
-def _targets(batch: PatchBatch) -> tuple[Tensor, Tensor]:
-    """Patches 1 to N-1, and the elements of them that count: the valid ones that follow a valid patch."""
-    return batch.patches[:, 1:], batch.element_mask[:, 1:] & batch.patch_mask[:, :-1, None]
+    @staticmethod
+    def targets(batch: PatchBatch) -> tuple[Tensor, Tensor]:
+        """Patches 1 to N-1, and the elements of them that count: the valid ones that follow a valid patch."""
+        return batch.patches[:, 1:], batch.element_mask[:, 1:] & batch.patch_mask[:, :-1, None]
