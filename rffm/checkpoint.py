@@ -1,9 +1,15 @@
 """The stored format: one safetensors file, with JSON in its header. Loading it executes nothing."""
 
+import contextlib
 import json
+import logging
 import os
+import re
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,77 +17,169 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rffm.config import Config, validate
-from rffm.errors import RffmError
+from rffm.errors import DamagedError, RffmError
 from rffm.models import CausalPatchModel
 from rffm.objectives import Task, build_task
 
 FORMAT_VERSION = 1
+PARTIAL = ".rffm-partial"  # ends the name of a folder that a killed writer leaves behind
 
 
-def checkpoints(run: Path) -> list[Path]:
-    """A run's checkpoints, oldest first."""
-    return sorted((run / "checkpoints").glob("step-*.safetensors"), key=lambda path: (len(path.name), path.name))
-
-
-def save_checkpoint(run: Path, step: int, task: Task, optimizer: torch.optim.Optimizer, config: Config) -> Path:
-    """The file appears under its name only once it is whole and on disk."""
-    tensors = {f"task.{name}": tensor for name, tensor in task.state_dict().items()}
-
-    def set_aside(tensor: Tensor) -> dict[str, str]:
-        name = f"optimizer.{len(tensors)}"
-        tensors[name] = tensor
-        return {"tensor": name}
-
-    header = {
-        "format": FORMAT_VERSION,
-        "step": step,
-        "config": config.model_dump(),
-        "optimizer": optimizer.state_dict(),
-    }
-    metadata = {"rffm": json.dumps(header, default=set_aside)}
-    path = run / "checkpoints" / f"step-{step:08d}.safetensors"
-    partial = path.with_suffix(".partial")
+@contextlib.contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """A place to write to. The file appears at `path` only once it is whole and on disk."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        copies = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
-        save_file(copies, partial, metadata)
-        partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        return partial.replace(path)
+        with tempfile.TemporaryDirectory(PARTIAL, ".", path.parent) as folder:  # safetensors adds a file of its own
+            yield (partial := Path(folder, "file"))
+            partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+            sync(partial)
+            partial.replace(path)
+        sync(path.parent)
     except (OSError, SafetensorError) as error:
-        partial.unlink(missing_ok=True)
-        raise RffmError(f"{path} could not be written: {error}") from error
+        raise RffmError(f"{path} could not be written: {getattr(error, 'strerror', None) or error}") from error
 
 
-def load_pretrained(path: str | Path, device: str = "auto", backend: str = "auto") -> CausalPatchModel:
-    """The model, in eval mode, from a checkpoint or from the newest one in a run's folder."""
-    return load_task(path, device, backend).model
-
-
-def load_task(path: str | Path, device: str = "auto", backend: str = "auto") -> Task:
-    """The same with its objective, which holds the prediction head."""
-    path = Path(path)
-    if path.is_dir():
-        if not (found := checkpoints(path)):
-            raise RffmError(f"{path} holds no checkpoint")
-        path = found[-1]
-    header, weights = _read(path)
-    task = build_task(validate(header["config"] | {"device": str(device), "backend": backend}))
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        task.load_state_dict(weights)
-    except RuntimeError as error:
-        raise RffmError(f"{path}: its weights do not fit the model that it describes: {error}") from error
-    return task.eval()
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def write_stored(path: str | Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    """Write tensors and a JSON header, to which it adds `format` and `checksum`."""
+    dense = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+    header = json.loads(json.dumps({**header, "format": FORMAT_VERSION}))  # as a reader will see it
+    with atomically(Path(path)) as partial:
+        save_file(dense, partial, {"rffm": json.dumps({**header, "checksum": _checksum(header, dense)})})
+
+
+def read_stored(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header and the tensors, on the CPU."""
     try:
+        Path(path).open("rb").close()  # a file that is out of reach is not damaged
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["rffm"])
             if header["format"] > FORMAT_VERSION:
                 raise RffmError(f"{path} has format {header['format']}, from a newer rffm; upgrade to open it")
-            names = [name for name in file.keys() if name.startswith("task.")]  # noqa: SIM118
-            return header, {name.removeprefix("task."): file.get_tensor(name) for name in names}
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise RffmError(f"{path} is no whole rffm checkpoint: {error}") from error
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):  # the first files have none
+            raise ValueError("its contents do not match its checksum")
+    except OSError as error:
+        raise RffmError(f"{path} could not be read: {error.strerror or error}") from error
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{path} is damaged, or no whole rffm checkpoint: {error}") from error
+    return header, tensors
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
+    crc = zlib.crc32(json.dumps(header).encode())
+    for name, x in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {x.dtype} {tuple(x.shape)}".encode(), crc)
+        crc = zlib.crc32(x.reshape(-1).view(torch.uint8).numpy().data, crc) if x.numel() else crc
+    return crc
+
+
+class Checkpoint(NamedTuple):
+    """A run after `step` steps. Batches and random draws follow from the seed and the step, so that is all of it."""
+
+    header: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, step: int, task: Task, optimizer: torch.optim.Optimizer, config: Config, **more: Any) -> "Checkpoint":
+        """A copy on the CPU, which later steps leave alone."""
+        tensors = {f"task.{name}": tensor for name, tensor in task.state_dict().items()}
+
+        def set_aside(tensor: Tensor) -> dict[str, str]:
+            name = f"optimizer.{len(tensors)}"
+            tensors[name] = tensor
+            return {"tensor": name}
+
+        header = {"step": step, "config": config.model_dump(), "optimizer": optimizer.state_dict(), **more}
+        header = json.loads(json.dumps(header, default=set_aside))
+        for name, parameter in task.named_parameters():
+            if not parameter.isfinite().all():
+                raise RffmError(f"step {step} was not saved, because {name} holds NaN or infinity")
+        copies = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
+        return cls(header, copies)
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        header, tensors = read_stored(path)
+        if not header.keys() >= {"step", "config", "optimizer"}:
+            raise RffmError(f"{path} is an rffm file, but no checkpoint of a pretraining run")
+        return cls(header, tensors)
+
+    @property
+    def step(self) -> int:
+        return self.header["step"]
+
+    @property
+    def config(self) -> Config:
+        return validate(self.header["config"])
+
+    def load_weights(self, task: Task) -> None:
+        weights = {name.removeprefix("task."): x for name, x in self.tensors.items() if name.startswith("task.")}
+        try:
+            task.load_state_dict(weights)
+        except RuntimeError as error:
+            raise RffmError(f"the checkpoint's weights do not fit the model that it describes: {error}") from error
+
+    def optimizer_state(self) -> dict[str, Any]:
+        def put_back(entry: dict[str, Any]) -> Any:
+            return self.tensors[entry["tensor"]].clone() if entry.keys() == {"tensor"} else entry
+
+        stored = json.loads(json.dumps(self.header["optimizer"]), object_hook=put_back)
+        return stored | {"state": {int(key) if key.isdigit() else key: x for key, x in stored["state"].items()}}
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}.safetensors"
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """A run's checkpoints, oldest first."""
+    found = (run / "checkpoints").glob("step-*.safetensors")
+    return sorted((path for path in found if re.fullmatch(r"step-\d+", path.stem)), key=step_of)
+
+
+def pass_over(path: Path, error: DamagedError) -> None:
+    logging.getLogger("rffm").warning("%s. Passing over it.", error)
+
+
+def whole(paths: list[Path], damaged: Callable[[Path, DamagedError], None] = pass_over) -> Iterator[Checkpoint]:
+    """Those of the checkpoints that are whole, newest first."""
+    for path in reversed(paths):
+        try:
+            yield Checkpoint.read(path)
+        except DamagedError as error:
+            damaged(path, error)
+
+
+def open_checkpoint(path: str | Path) -> Checkpoint:
+    """A checkpoint, or the newest whole one in a run's folder. Its `.config` has the run's settings."""
+    if not (path := Path(path)).is_dir():
+        return Checkpoint.read(path)
+    if (newest := next(whole(checkpoints(path)), None)) is None:
+        raise RffmError(f"{path} holds no checkpoint{' that is whole' if checkpoints(path) else ''}")
+    return newest
+
+
+def load_pretrained(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> CausalPatchModel:
+    """The model, in eval mode, from a checkpoint or from the newest whole one in a run's folder."""
+    return load_task(path, device, backend).model
+
+
+def load_task(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> Task:
+    """The same with its objective, which holds the prediction head."""
+    checkpoint = path if isinstance(path, Checkpoint) else open_checkpoint(path)
+    task = build_task(validate(checkpoint.header["config"] | {"device": str(device), "backend": backend}))
+    checkpoint.load_weights(task)
+    return task.eval()

@@ -72,9 +72,13 @@ def relative_error(actual, expected):
     return float((actual.detach() - expected.detach()).abs().max() / expected.detach().abs().max())
 
 
+def variables(**environment):
+    """For a process that imports this copy of rffm. A variable that is None is unset."""
+    found = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")])} | environment
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def python(*arguments, **environment):
-    """Run Python in a process of its own. A variable that is None is unset."""
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")])} | environment
-    variables = {name: value for name, value in variables.items() if value is not None}
+    """Run Python in a process of its own."""
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True, check=False)
+    return subprocess.run(command, env=variables(**environment), cwd=ROOT, capture_output=True, text=True, check=False)

@@ -1,6 +1,5 @@
 """The commands. Each imports its work when it runs, so that `rffm --help` does not wait for torch."""
 
-import runpy
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,9 @@ from typing import Annotated
 import typer
 
 from rffm.cli.inspect import inspect
+from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, run_plugins
+from rffm.cli.replay import replay
+from rffm.cli.report import report
 from rffm.cli.synth import synth
 from rffm.errors import RffmError
 
@@ -19,37 +21,29 @@ def commands() -> None:
     """Pretrain a foundation model on radio I/Q recordings."""
 
 
-ConfigOption = Annotated[str, typer.Option(metavar="PRESET_OR_YAML", help="tiny, mini, small, base or a file.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.steps=100.")
-]
-
-
 @app.command()
 def pretrain(
-    out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the metrics and checkpoints.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder. If the run is there, it goes on.")],
     data: Annotated[
         list[Path] | None, typer.Argument(help="Recordings, folders or globs. With none, signals are generated.")
     ] = None,
     config: ConfigOption = "mini",
     overrides: Overrides = None,
-    plugins: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--plugin", exists=True, dir_okay=False, help="A Python file to run first, to fill the registries."
-        ),
+    plugins: Plugins = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Resume although this setting, or `data`, has changed.")
     ] = None,
 ) -> None:
     """Train a model to predict the next I/Q patch."""
     from rffm.config import load_config
 
-    settings = load_config(config, overrides or [])
-    for plugin in plugins or []:
-        runpy.run_path(str(plugin))
+    with on_all_ranks():
+        settings = load_config(config, overrides or [])
+        run_plugins(plugins)
 
-    from rffm.pretrain import pretrain
+        from rffm.pretrain import pretrain
 
-    pretrain(settings, out, data or [])
+        pretrain(settings, out, data or [], allow=allow or [])
 
 
 @app.command()
@@ -61,6 +55,8 @@ def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
     raise typer.Exit(0 if examine(load_config(config, overrides or [])) else 1)
 
 
+app.command()(report)
+app.command()(replay)
 app.command()(inspect)
 app.command()(synth)
 
@@ -69,4 +65,4 @@ def main() -> None:
     try:
         app(prog_name="rffm")
     except RffmError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(1 if error.echo else f"error: {error}")

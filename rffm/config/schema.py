@@ -123,6 +123,7 @@ class TrainConfig(Section):
     validation_batches: Count = 8
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 3
+    tensorboard: bool | Auto = "auto"
 
 
 class Config(Section):

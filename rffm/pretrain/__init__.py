@@ -1,5 +1,6 @@
-"""The run: iteration, schedule, validation, metrics and checkpoints."""
+"""The run: iteration, ranks, schedule, validation, metrics, checkpoints and failure artifacts."""
 
+from rffm.pretrain.failure import Replay, replay
 from rffm.pretrain.run import Outcome, pretrain
 
-__all__ = ["Outcome", "pretrain"]
+__all__ = ["Outcome", "Replay", "pretrain", "replay"]

@@ -1,27 +1,52 @@
 """What a run shows: a live bar on a terminal, and plain lines in a pipe."""
 
+import datetime
 import time
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from rffm.pretrain.meter import Rates
 
 SECONDS_BETWEEN_LINES = 10
 
 
+class Output(Console):
+    def on_broken_pipe(self) -> None:
+        """A run outlives its reader. Ctrl-C ends `tee` first, and the run has yet to save."""
+        try:
+            super().on_broken_pipe()
+        except SystemExit:
+            self.quiet = True
+
+
 class Display(Progress):
     def __init__(self, steps: int, quiet: bool) -> None:
-        console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-        super().__init__(*columns, console=console, transient=True, disable=not console.is_interactive)
+        console = Output(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        columns = BarColumn(None), MofNCompleteColumn(), TextColumn("{task.description}")
+        hidden = quiet or not console.is_interactive
+        super().__init__(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2)
         self._steps, self._bar = steps, self.add_task("starting", total=steps)
         self._last_line = -float("inf")
 
-    def say(self, text: str) -> None:
-        self.console.print(text)
+    def say(self, text: str, step: int | None = None) -> None:
+        self.console.print(text if step is None else f"step {step}/{self._steps}  {text}")
 
-    def trained(self, step: int, loss: float, tokens_per_second: float) -> None:
-        text = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s"
+    def trained(self, step: int, loss: float, rates: Rates | None) -> None:
+        text = f"loss {loss:.4f}"
+        if rates:
+            left = datetime.timedelta(seconds=round((self._steps - step) / rates.steps_per_second))
+            speeds = f"{_short(rates.tokens_per_second)} tokens/s  {_short(rates.samples_per_second)} samples/s"
+            text += f"  {speeds}  {_short(rates.flops_per_second)} FLOP/s  {left} left"
         self.update(self._bar, completed=step, description=text)
         if self.disable and (step == self._steps or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES):
             self._last_line = time.monotonic()
-            self.say(f"step {step}/{self._steps}  {text}")
+            self.say(text, step)
+
+
+def _short(value: float) -> str:
+    for prefix in "", "k", "M", "G", "T":
+        if value < 999.5:
+            return f"{value:.3g}{prefix}"
+        value /= 1000
+    return f"{value:.3g}P"

@@ -1,51 +1,133 @@
-"""A run's folder: its settings, its metrics and its checkpoints."""
+"""A run's folder: who may use it, and where the run goes on from. Only rank 0 comes here."""
 
+import contextlib
+import errno
+import fcntl
+import filecmp
 import json
+import logging
+import shutil
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
 import yaml
 
-from rffm.checkpoint import checkpoints, save_checkpoint
-from rffm.config import Config
-from rffm.errors import RffmError
-from rffm.objectives import Task
+from rffm.checkpoint import PARTIAL, Checkpoint, atomically, checkpoints, pass_over, step_of, sync, whole
+from rffm.config import Config, load_config
+from rffm.errors import ConfigError, DamagedError, RffmError
+from rffm.pretrain.identity import Data, changed_settings, refuse_changes
+from rffm.pretrain.metrics import METRICS, write_text
+from rffm.pretrain.schedule import same_decay_until
+
+SETTINGS, FILES, LOCK = "config.yaml", "data.json", ".lock"
+
+log = logging.getLogger("rffm")
 
 
-class RunFolder:
-    """Creating it claims the folder. What an earlier run left there is never overwritten."""
-
-    def __init__(self, path: Path, config: Config) -> None:
-        self.path, self.config, self.metrics = path, config, path / "metrics.jsonl"
-        self._settings = path / "config.yaml"
-        taken = RffmError(f"{path} already holds a run or a config.yaml; choose another folder, or remove this one")
-        if checkpoints(path) or self._settings.exists():
-            raise taken
+@contextlib.contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """The system lifts the lock when its process ends, however it ends."""
+    with contextlib.ExitStack() as files:
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            if self.metrics.exists():
-                raise taken
-            self.metrics.touch(exist_ok=False)  # of two runs that start together, one fails here
-            self._settings.write_text(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+            run.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(files.enter_context((run / LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RffmError(f"{run} is in use by another run that is still going") from None
         except OSError as error:
-            raise RffmError(f"{path} cannot be the run's folder: {error.strerror}") from error
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise RffmError(f"{run} cannot be the run's folder: {error.strerror}") from error
+            log.warning("%s is on a file system without locks, so a second run there would go unnoticed", run)
+        yield
 
-    def log(self, **row: Any) -> None:
-        try:
-            with self.metrics.open("a") as file:
-                print(json.dumps(row), file=file)
-        except OSError as error:
-            raise RffmError(f"{self.metrics} could not be written: {error.strerror}") from error
 
-    def save(self, step: int, task: Task, optimizer: torch.optim.Optimizer) -> Path:
-        path = save_checkpoint(self.path, step, task, optimizer, self.config)
-        for old in checkpoints(self.path)[: -self.config.train.keep_checkpoints]:
-            old.unlink()
-        return path
+def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> Checkpoint | None:
+    """Ready a locked folder for this run, and return the checkpoint to go on from. A refusal changes nothing."""
+    paths, damaged = checkpoints(run), dict[Path, DamagedError]()
+    found = whole(paths, damaged.__setitem__)
+    start = next(found, None)
+    _check_same_run(run, start, config, data, allow)
+    earlier = start and start.config
+    if start and config.train.steps < start.config.train.steps and not _leads_to(start, config):
+        ends = f"train.steps: the run in {run} is at step {start.step:,} of {start.config.train.steps:,}"
+        raise ConfigError(f"{ends}, which is too late to end it at {config.train.steps:,}")
+    while start and not _leads_to(start, config):
+        start = next(found, None)
 
-    def release_if_unused(self) -> None:
-        """A run that failed before its first step leaves the folder free for the next try."""
-        if self.metrics.exists() and not self.metrics.stat().st_size:
-            self._settings.unlink(missing_ok=True)
-            self.metrics.unlink()
+    step = start.step if start else 0
+    for path, error in damaged.items():
+        set_aside(path, error)
+    if earlier and earlier.train != config.train:
+        ended = step == earlier.train.steps < config.train.steps  # with no decay, it goes on from its last checkpoint
+        _keep_ending(run, earlier, [x for x in paths if x not in damaged and step_of(x) >= step + (not ended)], step)
+    for place in ".", "checkpoints", "tensorboard", "earlier/**", "failures/*":
+        for leftover in list(run.glob(f"{place}/.*{PARTIAL}")):
+            shutil.rmtree(leftover, ignore_errors=True)
+    if not (run / METRICS).exists():
+        write_text(run / METRICS, "")  # first: with a config.yaml, it marks the folder as a run's
+    write_text(run / FILES, json.dumps(data._asdict(), indent=1))
+    write_settings(run, config)
+    sync(run.absolute().parent)
+    return start
+
+
+def write_settings(folder: Path, config: Config) -> None:
+    write_text(folder / SETTINGS, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
+
+
+def set_aside(path: Path, error: DamagedError) -> None:
+    """Out of the way of the checkpoint that will take its name, and of the removal of old ones."""
+    kept = path.rename(free_name(path.with_suffix(".damaged")))
+    pass_over(path, DamagedError(f"{error}. It is now {kept.name}"))
+
+
+def free_name(path: Path) -> Path:
+    names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, 1 << 30))
+    return next(name for name in names if not name.exists())
+
+
+def _leads_to(checkpoint: Checkpoint, config: Config) -> bool:
+    return same_decay_until(checkpoint.step, checkpoint.config.train, config.train)
+
+
+def _check_same_run(run: Path, newest: Checkpoint | None, config: Config, data: Data, allow: Collection[str]) -> None:
+    has_settings, has_metrics = (run / SETTINGS).exists(), (run / METRICS).exists()
+    has_rows = has_metrics and (run / METRICS).stat().st_size > 0
+    try:
+        noted = Data(**json.loads((run / FILES).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        noted = None
+    if (run / FILES).exists() and not noted and not (newest and "data" in newest.header):
+        raise RffmError(f"{run} holds a {FILES} that is not from a run; choose another folder")
+    if newest:
+        old, digest = newest.config, newest.header.get("data")
+    elif has_settings and has_metrics:
+        if not has_rows and not checkpoints(run):
+            return  # that run never took a step
+        old, digest = load_config(run / SETTINGS), noted and noted.digest
+    elif has_settings or has_rows or checkpoints(run):
+        raise RffmError(f"{run} already holds a run or a {SETTINGS} that cannot be resumed; choose another folder")
+    else:
+        return
+    changes = changed_settings(old, config)
+    if digest not in (None, data.digest):
+        changes["data"] = data.since(noted.files) if noted else "other recordings"
+    refuse_changes(run, changes, allow)
+
+
+def _keep_ending(run: Path, config: Config, ending: list[Path], step: int) -> None:
+    """Make a run's folder of a shorter run's last checkpoints and its metrics. A kill at any point loses none."""
+    if not ending:
+        return
+    folder = run / "earlier" / f"steps-{config.train.steps}"
+    for path in [*run.glob(METRICS), *ending]:
+        kept = folder / path.relative_to(run)
+        if not (kept.exists() and filecmp.cmp(path, kept, shallow=False)):
+            with atomically(free_name(kept)) as partial:
+                shutil.copyfile(path, partial)
+    write_settings(folder, config)
+    for path in folder.parent, run:
+        sync(path)
+    for path in ending:
+        if step_of(path) > step:
+            path.unlink()
+    log.warning("The end of the run of %s steps is kept in %s", f"{config.train.steps:,}", folder)

@@ -1,41 +1,77 @@
-"""The loss on held-out data."""
+"""The loss on held-out data, beside what simple predictors score there."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from rffm.batch import PatchBatch
 from rffm.data import Batches
-from rffm.errors import NonFiniteError
-from rffm.objectives import Task
-from rffm.optim import Step
+from rffm.errors import RffmError
+from rffm.pretrain.trainer import Trainer
+
+FITTED_EXAMPLES = 32
+Losses = dict[str, Callable[[PatchBatch], Tensor | None]]
 
 
 class Validation(NamedTuple):
     validation_loss: float
-    zero_predictor_loss: float | None
+    zero_predictor_loss: float | None = None
+    linear_predictor_loss: float | None = None
 
     def __str__(self) -> str:
-        floor = "" if self.zero_predictor_loss is None else f" (zero predictor {self.zero_predictor_loss:.4f})"
-        return f"validation loss {self.validation_loss:.4f}{floor}"
+        baselines = {"zero": self.zero_predictor_loss, "linear": self.linear_predictor_loss}
+        known = ", ".join(f"{name} predictor {loss:.4f}" for name, loss in baselines.items() if loss is not None)
+        return f"validation loss {self.validation_loss:.4f}" + (known and f" ({known})")
 
 
-@torch.no_grad()
-def validate(task: Task, step: Step, batches: Batches, count: int) -> Validation:
-    """The mean over all terms of the first `count` batches, which are the same ones every time."""
-    losses, floors, terms = [], [], []
-    task.eval()
-    for whole in batches.over(range(count), step.runtime.device):
-        for batch in whole.split(step.micro_batch_tokens):
-            with step.runtime.autocast():
-                output = task(batch)
-            losses.append(output.loss)
-            terms.append(output.terms)
-            if (floor := task.zero_predictor_loss(batch)) is not None:
-                floors.append(floor)
-    task.train()
-    weights = torch.stack(terms).double() / sum(terms)
-    loss = float(torch.stack(losses).double() @ weights)
-    if not math.isfinite(loss):
-        raise NonFiniteError("forward", "the validation loss")
-    return Validation(loss, float(torch.stack(floors).double() @ weights) if floors else None)
+class Validator:
+    """It takes the mean over all terms of the first few batches, which are the same ones every time."""
+
+    def __init__(self, trainer: Trainer, training: Batches, held_out: Batches) -> None:
+        self._trainer, self._training, self._held_out = trainer, training, held_out
+        self._first: Validation | None = None  # its baselines stand for all later ones
+
+    @torch.no_grad()
+    def __call__(self) -> Validation:
+        """All ranks call it together."""
+        trainer, totals = self._trainer, defaultdict[str, float](float)
+        trainer.seed(0)
+        trainer.task.eval()
+        try:
+            for sums in trainer.ranks.gather(self._sums({} if self._first else self._baselines())):
+                for name, value in sums.items():
+                    totals[name] += value
+        finally:
+            trainer.task.train()
+        if not (terms := totals.pop("terms")) or not math.isfinite(totals["validation_loss"]):
+            raise RffmError(f"validation at step {trainer.done} found {'NaN or infinity' if terms else 'no target'}")
+        means = {name: total / terms for name, total in totals.items()}
+        self._first = self._first or Validation(**means)
+        return self._first._replace(**means)
+
+    def _baselines(self) -> Losses:
+        task = self._trainer.task
+        sample = self._training.at(0, self._trainer.device, slice(FITTED_EXAMPLES))  # no step trains on this batch
+        linear = task.fit_linear_predictor(sample)
+        return {"zero_predictor_loss": task.zero_predictor_loss, "linear_predictor_loss": linear or (lambda _: None)}
+
+    def _sums(self, baselines: Losses) -> dict[str, float]:
+        """This rank's terms, and each loss summed over them."""
+        trainer, step = self._trainer, self._trainer.step
+        sums: dict[str, Tensor | float] = defaultdict(float)
+        for whole in trainer.batches(self._held_out, range(trainer.config.train.validation_batches)):
+            for batch in whole.split(step.micro_batch_tokens) if whole else ():
+                with step.runtime.autocast():
+                    output = trainer.task(batch)
+                sums["terms"] += output.terms
+                for name, loss in {
+                    "validation_loss": output.loss,
+                    **{x: f(batch) for x, f in baselines.items()},
+                }.items():
+                    if loss is not None:
+                        sums[name] += loss.double() * output.terms
+        return {name: float(total) for name, total in sums.items()}

@@ -95,6 +95,19 @@ def test_a_sound_kernel_is_checked_once_and_then_remembered(monkeypatch, caplog)
     assert kernel.launches == 5
 
 
+def test_ranks_run_what_the_first_of_them_chose(monkeypatch):
+    def verdict(variant, **found):
+        new_process()
+        monkeypatch.setattr(tuning, "tune", lambda *_: backends.Verdict(variant, **found))
+        return backends.verdict_for("swiglu", "triton", torch.device(DEVICE), torch.float32, backends.Sizes())
+
+    monkeypatch.setattr(backends, "_store", None)  # so that it is put back
+    backends.share_verdicts(torch.distributed.HashStore())
+    assert [verdict(own).variant for own in ("triton:default", "reference")] == ["triton:default"] * 2
+    with pytest.raises(ops.BackendError, match=r"another rank runs swiglu as triton:default.* disagrees"):
+        verdict("reference", rejected={"triton:default": "disagrees"})
+
+
 @pytest.mark.parametrize(("fault", "words"), [(wrong_gradient, "disagrees"), (no_compile, "no such instruction")])
 def test_a_faulty_kernel_is_replaced_under_auto_and_raises_by_name(fault, words, monkeypatch, caplog):
     with monkeypatch.context() as faulty:

@@ -1,4 +1,3 @@
-import json
 import re
 
 import numpy as np
@@ -12,6 +11,7 @@ from rffm.checkpoint import checkpoints
 from rffm.config import TrainConfig
 from rffm.pretrain import pretrain
 from rffm.pretrain.schedule import learning_rate_factor
+from tests.package.runs import rows
 from tests.support import (
     GPU,
     ROOT,
@@ -25,10 +25,6 @@ from tests.support import (
 )
 
 BRIEF = {"train__steps": 4, "train__log_every": 1, "train__validation_batches": 1, "train__warmup_steps": 2}
-
-
-def rows(run, key="loss"):
-    return [row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if key in row]
 
 
 def command(*arguments, overrides=(), **environment):
@@ -54,27 +50,6 @@ def test_a_run_leaves_metrics_settings_and_checkpoints(tmp_path):
 def test_a_run_repeats_to_the_bit(tmp_path):
     first, second = (pretrain(toy_config(**BRIEF), tmp_path / name, quiet=True).checkpoint for name in "ab")
     assert first.read_bytes() == second.read_bytes()
-
-
-def test_an_earlier_run_is_never_overwritten(tmp_path):
-    pretrain(toy_config(**BRIEF), tmp_path, quiet=True)
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
-    with pytest.raises(rffm.RffmError, match="already holds a run"):
-        pretrain(toy_config(**BRIEF, seed=1), tmp_path, quiet=True)
-    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
-
-
-@pytest.mark.parametrize("failing", [1, 3])
-def test_a_run_whose_data_fails_keeps_what_it_learned_or_frees_its_folder(failing, tmp_path, monkeypatch):
-    def over(self, steps, device):
-        yield from map(self.at, range(1, failing))
-        raise rffm.RecordingError("gone")
-
-    monkeypatch.setattr(rffm.data.Batches, "over", over)
-    with pytest.raises(rffm.RecordingError, match="gone"):
-        pretrain(toy_config(**BRIEF), tmp_path, quiet=True)
-    assert [path.name for path in checkpoints(tmp_path)] == ["step-00000002.safetensors"] * (failing > 1)
-    assert any(tmp_path.iterdir()) == (failing > 1)
 
 
 def test_a_runs_settings_name_its_data(tmp_path, monkeypatch):

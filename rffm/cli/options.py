@@ -1,0 +1,33 @@
+"""Options that several commands take."""
+
+import contextlib
+import os
+import runpy
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigOption = Annotated[str, typer.Option(metavar="PRESET_OR_YAML", help="tiny, mini, small, base or a file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.steps=100.")
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", exists=True, dir_okay=False, help="A Python file to run first, to fill the registries."),
+]
+MovedData = Annotated[list[Path] | None, typer.Argument(help="Where the run's recordings are, if they have moved.")]
+
+
+def run_plugins(plugins: list[Path] | None) -> None:
+    for plugin in plugins or []:
+        runpy.run_path(str(plugin))
+
+
+def on_all_ranks() -> contextlib.AbstractContextManager[None]:
+    """Under torchrun, one rank's mistake stops all. Alone, a mistake need not wait for torch to load."""
+    if "WORLD_SIZE" not in os.environ:
+        return contextlib.nullcontext()
+    from rffm.pretrain.ranks import join_ranks
+
+    return join_ranks().failing_together()

@@ -1,0 +1,26 @@
+"""`rffm replay`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rffm.cli.options import MovedData, Overrides, Plugins, on_all_ranks, run_plugins
+
+
+def replay(
+    run: Annotated[Path, typer.Argument(help="A run's folder, for its latest failure, or one under its failures/.")],
+    data: MovedData = None,
+    overrides: Overrides = None,
+    plugins: Plugins = None,
+) -> None:
+    """Reproduce a non-finite step from the checkpoint before it. It fails if the same error does not come."""
+    with on_all_ranks():
+        run_plugins(plugins)
+
+        from rffm.pretrain import replay
+
+        start, step, error = replay(run, data or [], overrides or [])
+    if os.environ.get("RANK", "0") == "0":
+        print(f"reproduced from {f'the checkpoint of step {start}' if start else 'the seed'}: at step {step} {error}")

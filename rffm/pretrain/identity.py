@@ -1,0 +1,88 @@
+"""What makes two starts, or two ranks, the same run."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from rffm.config import Config
+from rffm.data import Batches
+from rffm.errors import ConfigError
+from rffm.pretrain.ranks import Ranks
+from rffm.runtime import Runtime
+
+# These do not change what is learned, beyond rounding. `train.steps` may, and the choice of checkpoint sees to that.
+FREE = (
+    *("device", "precision", "backend", "compile", "model.recompute"),
+    *("data.paths", "data.sources"),  # what counts is the recordings that they lead to
+    *("train.steps", "train.micro_batch_tokens", "train.log_every", "train.tensorboard"),
+    *("train.validate_every", "train.validation_batches", "train.checkpoint_every", "train.keep_checkpoints"),
+)
+FIXED = ("model", "objective", "optimizer.name")  # a checkpoint would not fit
+
+
+class Data(NamedTuple):
+    """A run's recordings, wherever they lie."""
+
+    digest: str
+    files: dict[str, str]  # a hash for each name: only to say what has changed
+
+    @classmethod
+    def of(cls, training: Batches, held_out: Batches | None) -> "Data":
+        sides = [batches.source.contents() if batches else [] for batches in (training, held_out)]
+        files: dict[str, str] = {}
+        for name, digest in sides[0] + sides[1]:
+            files[name] = files.get(name, "") + digest
+        hashes = " | ".join(" ".join(digest for _, digest in side) for side in sides)
+        return cls(hashlib.sha256(hashes.encode()).hexdigest(), files)
+
+    def since(self, old: dict[str, str]) -> str:
+        """How it differs from those files."""
+        found = {"new": self.files.keys() - old.keys(), "missing": old.keys() - self.files.keys()}
+        if not any(found.values()):  # a new or missing file moves the split, and with it the others' hashes
+            found = {"changed, or split anew": {name for name, digest in old.items() if self.files[name] != digest}}
+        lists = (f"{kind}: {_some(sorted(names))}" for kind, names in found.items() if names)
+        return "; ".join(lists) or "other recordings, or another order"
+
+
+def changed_settings(old: Config, new: Config) -> dict[str, str]:
+    """The keys that make `new` another run, and how."""
+    before, after = (dict(_flat(config.model_dump(mode="json"))) for config in (old, new))
+    changed = (key for key in before | after if key not in FREE and before.get(key) != after.get(key))
+    return {key: f"was {before.get(key)}, and is now {after.get(key)}" for key in changed}
+
+
+def refuse_changes(run: object, changes: dict[str, str], allow: Collection[str]) -> None:
+    """`allow` holds keys or whole sections."""
+    refused = [key for key in changes if _within(key, FIXED) or not _within(key, allow)]
+    if not refused:
+        return
+    advice = "Choose another folder"
+    if not any(_within(key, FIXED) for key in refused):
+        advice += f", or go on with the change by adding {' '.join(f'--allow {key}' for key in refused)}"
+    lines = [f"{run} already holds a run, and a different one:", *(f"  {key}: {changes[key]}" for key in refused)]
+    raise ConfigError("\n".join([*lines, advice]))
+
+
+def refuse_unlike_ranks(ranks: Ranks, runtime: Runtime, data: Data) -> None:
+    """All ranks call it together. `auto` may have come out differently on their machines."""
+    own = dict(_flat(runtime.config.model_dump(mode="json", exclude={"data": {"paths", "sources"}})))
+    own |= {"device": runtime.device.type, "precision": str(runtime.dtype), "backend": runtime.backend}
+    first, *others = ranks.gather(own | {"compile": runtime.compile, "data": f"recordings {data.digest:.8}"})
+    for rank, other in enumerate(others, 1):
+        for key in first | other:
+            if first.get(key) != other.get(key):
+                found = f"rank 0 has {first.get(key)}, and rank {rank} has {other.get(key)}"
+                raise ConfigError(f"{key}: {found}; it must be the same on all")
+
+
+def _within(key: str, names: Collection[str]) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

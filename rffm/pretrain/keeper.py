@@ -1,0 +1,117 @@
+"""Rank 0's part of a run: it holds the folder, and writes checkpoints there while the steps go on."""
+
+import contextlib
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from rffm.checkpoint import Checkpoint, checkpoint_path, checkpoints, read_stored, step_of, sync, write_stored
+from rffm.errors import DamagedError, RffmError
+from rffm.pretrain.display import Display
+from rffm.pretrain.folder import locked, set_aside, take_over
+from rffm.pretrain.identity import Data
+from rffm.pretrain.metrics import Metrics, wants_tensorboard
+from rffm.pretrain.schedule import last_before_decay
+from rffm.pretrain.trainer import Trainer
+from rffm.pretrain.validation import Validation
+
+
+class Keeper:
+    """It keeps the last few checkpoints, the best, and the one before the decay. One is written at a time."""
+
+    def __init__(self, run: Path, trainer: Trainer, data: Data, metrics: Metrics, display: Display) -> None:
+        self.run, self.trainer, self.data, self.metrics, self.display = run, trainer, data, metrics, display
+        self.train, self._thread = trainer.config.train, ThreadPoolExecutor(1)
+        self._steps = set(map(step_of, checkpoints(run)))  # with one that may still be on its way
+        self._inherited = set(self._steps)
+        self._writing: Future[None] | None = None
+
+    @classmethod
+    def open(
+        cls,
+        run: Path,
+        trainer: Trainer,
+        data: Data,
+        allow: Collection[str],
+        display: Display,
+        cleanup: contextlib.ExitStack,
+    ) -> tuple["Keeper", Checkpoint | None]:
+        """Also returns the checkpoint to go on from."""
+        tensorboard = wants_tensorboard(trainer.config.train)
+        cleanup.enter_context(locked(run))
+        try:
+            start = take_over(run, trainer.config, data, allow)
+            metrics = Metrics(run, start.step if start else 0, tensorboard)
+        except OSError as error:
+            raise RffmError(f"{run} cannot be the run's folder: {error}") from error
+        return cleanup.enter_context(contextlib.closing(cls(run, trainer, data, metrics, display))), start
+
+    def validation(self) -> Validation | None:
+        """That of the step just done, if it has one."""
+        row = self.metrics.validations.get(self.trainer.done)
+        return Validation(*(row.get(name) for name in Validation._fields)) if row else None  # type: ignore[arg-type]
+
+    def save_if_due(self) -> None:
+        """Also raises the error of a write that has failed."""
+        step, train = self.trainer.done, self.train
+        if self._writing and self._writing.done():
+            self._wait()
+        if step % train.checkpoint_every == 0 or step in (last_before_decay(train), train.steps, self._best(step)):
+            self._save()
+
+    def save_now(self) -> None:
+        if self.trainer.done and self.trainer.done not in self._steps:
+            self._save()
+        self._wait()
+
+    def finish(self) -> tuple[Validation | None, Path | None]:
+        """The last validation, and the best checkpoint."""
+        self._wait()
+        if (best := self._best()) is None:
+            return None, None
+        path, loss = checkpoint_path(self.run, best), self.metrics.validations[best]["validation_loss"]
+        if best != self.train.steps:
+            self.display.say(f"has the best validation loss, {loss:.4f}: {path}", best)
+        return self.validation(), path
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._wait()
+
+    def _best(self, *candidates: int) -> int | None:
+        rows = self.metrics.validations
+        steps = sorted(rows.keys() & {*self._steps, *candidates})
+        return min(steps, key=lambda step: rows[step]["validation_loss"], default=None)
+
+    def _save(self) -> None:
+        self._wait()  # first, so that there is never a second copy in memory
+        checkpoint = self.trainer.snapshot(data=self.data.digest)
+        self._steps.add(checkpoint.step)
+        kept = {*sorted(self._steps)[-self.train.keep_checkpoints :], self._best(), last_before_decay(self.train)}
+        self._steps, old = self._steps & kept, self._steps - kept
+        self._writing = self._thread.submit(self._write, checkpoint, old)
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, checkpoint: Checkpoint, old: set[int]) -> None:
+        path = checkpoint_path(self.run, checkpoint.step)
+        try:
+            sync(self.metrics.path)  # no checkpoint is ahead of its rows, even after a power cut
+            write_stored(path, checkpoint.tensors, checkpoint.header)
+            self.display.say(f"saved {path}", checkpoint.step)
+            for other in checkpoints(self.run):
+                if step_of(other) in old:
+                    self._remove(other)
+        except OSError as error:
+            raise RffmError(f"while saving {path}: {error}") from error
+
+    def _remove(self, path: Path) -> None:
+        try:
+            if step_of(path) in self._inherited:  # if the disk damages files, that should be seen
+                read_stored(path)
+            path.unlink()
+        except DamagedError as error:
+            set_aside(path, error)

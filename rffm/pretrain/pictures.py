@@ -1,0 +1,61 @@
+"""A run's report. It only reads the run, which may still be going."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from rffm.checkpoint import atomically, checkpoints, load_task, open_checkpoint
+from rffm.data import open_data
+from rffm.errors import RecordingError, RffmError
+from rffm.objectives import NextPatchPredictionTask
+from rffm.objectives.linear import normalized
+from rffm.pretrain.metrics import read_metrics
+from rffm.report.curves import draw_curves, draw_predictions
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+DRAWN_FROM, SHOWN, SHOWN_SAMPLES = 16, 4, 128
+
+
+def draw_report(run: Path, out: Path, data: Sequence[str | Path] = ()) -> Iterator[Path]:
+    """Write each picture, and yield its path. `data` says where the recordings are, if they have moved."""
+    if not (rows := read_metrics(run)):
+        raise RffmError(f"{run} has not taken a step yet")
+    yield _save(draw_curves(rows, str(run)), out / "curves.png")
+    if checkpoints(run) and (figure := _predictions(run, data)):
+        yield _save(figure, out / "predictions.png")
+
+
+@torch.no_grad()
+def _predictions(run: Path, data: Sequence[str | Path]) -> "Figure | None":
+    """Windows from the best predicted to the worst, so that the picture does not flatter."""
+    checkpoint = open_checkpoint(run)
+    if not isinstance(task := load_task(checkpoint, device="cpu"), NextPatchPredictionTask):
+        return None
+    try:
+        training, held_out = open_data(data, checkpoint.config)
+    except RecordingError as error:
+        raise RecordingError(f"{error}\nThe predictions need the recordings: give their place after the run") from error
+    source = held_out or training
+    batch = source.at(0, examples=slice(DRAWN_FROM))
+    predicted = torch.cat([task(part).outputs["predictions"] for part in batch.split(1)])
+    targets, counted = task.targets(batch)
+    true, predicted = (x.masked_fill(~counted, torch.nan) for x in (normalized(targets, counted), predicted))
+    losses = (true - predicted).square().nanmean((1, 2))
+    picks = losses.argsort()[torch.linspace(0, len(batch) - 1, min(SHOWN, len(batch))).round().long()].tolist()
+
+    shown, origins = min(true.shape[1], max(1, SHOWN_SAMPLES // task.model.patch_size)), source.origins(0)
+    starts = (counted.any(-1).sum(1) - shown).clamp_min(0).tolist()  # a window's end, which has the most to go by
+    true, predicted = (torch.stack([x[i, starts[i] : starts[i] + shown] for i in picks]) for x in (true, predicted))
+    labels = [f"{Path(origins[i].get('file', 'generated')).name}, window's loss {losses[i]:.2f}" for i in picks]
+    title = f"Step {checkpoint.step:,}, on {'held-out' if held_out else 'training'} windows"
+    return draw_predictions(true.numpy(), predicted.numpy(), labels, title)
+
+
+def _save(figure: "Figure", path: Path) -> Path:
+    with atomically(path) as partial:
+        figure.savefig(partial, format="png", dpi=120)
+    return path

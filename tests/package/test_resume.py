@@ -1,0 +1,299 @@
+"""Checkpoints, and going on from them."""
+
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import rffm
+from bench import kills
+from rffm import checkpoint
+from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint, read_stored, step_of, write_stored
+from rffm.errors import DamagedError, Interrupted
+from rffm.pretrain import keeper, pretrain, validation
+from tests.package.runs import PATIENCE, Trap, assert_same_end, before_step, rows, short, write_recordings
+
+
+def stop(config, run, data=(), at=5, by=signal.SIGTERM):
+    with before_step(at, lambda _: [os.kill(os.getpid(), by) for _ in range(2)]), pytest.raises(Interrupted) as caught:
+        pretrain(config, run, data, quiet=True)
+    return caught.value.code
+
+
+def contents(run):
+    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def steps(run):
+    return [step_of(path) for path in checkpoints(run)]
+
+
+def flip_a_bit(path, at=-9):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+    return bytes(data)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    pretrain(short(), run := tmp_path_factory.mktemp("unbroken"), quiet=True)
+    return run
+
+
+def test_kills_at_random_moments_change_no_bit(tmp_path):
+    config = short(train__steps=300, train__checkpoint_every=5, train__validate_every=40, train__tensorboard="auto")
+    found = kills.compare(config, tmp_path, [], kills=4, seed=0)
+    assert found["same_bits"]
+    assert found["same_metrics"]
+    assert found["kills"] >= found["in_saves"] >= 1
+    assert not list(tmp_path.rglob(f"*{checkpoint.PARTIAL}"))
+
+
+@pytest.mark.parametrize(("by", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_saves_and_the_same_command_goes_on(by, code, tmp_path, unbroken, capsys):
+    handler = signal.getsignal(by)
+    assert stop(short(), tmp_path, at=4, by=by) == code
+    assert (steps(tmp_path), signal.getsignal(by)) == ([3, 4], handler)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "loss": 9}\n{"step": 6, "lo')
+    pretrain(short(), tmp_path)
+    assert "step 4/10  resuming from" in capsys.readouterr().out
+    assert_same_end(tmp_path, unbroken)
+
+
+def test_dropout_and_another_optimizer_resume_to_the_bit(tmp_path, monkeypatch):
+    monkeypatch.setitem(rffm.OBJECTIVES, "trap", Trap)
+    monkeypatch.setitem(rffm.OPTIMIZERS, "nadam", lambda parameters, config: torch.optim.NAdam(parameters))
+    config = short(objective__name="trap", optimizer__name="nadam")
+    stop(config, tmp_path / "a")
+    for name in "ab":
+        pretrain(config, tmp_path / name, quiet=True)
+    assert_same_end(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_finished_run_says_so_and_is_left_alone(tmp_path, capsys):
+    first = pretrain(short(train__tensorboard="auto"), tmp_path, quiet=True)
+    before = contents(tmp_path)
+    with ThreadPoolExecutor(1) as thread:
+        again = thread.submit(pretrain, short(train__tensorboard="auto"), tmp_path).result()
+    assert "already finished" in capsys.readouterr().out
+    assert (again[1:], contents(tmp_path)) == (first[1:], before)
+    torch.testing.assert_close(again.task.state_dict(), first.task.state_dict(), rtol=0, atol=0)
+
+
+def test_a_run_works_off_the_main_thread(tmp_path, unbroken):
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(pretrain, short(), tmp_path, quiet=True).result()
+    assert_same_end(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+def test_a_longer_run_is_one_that_was_that_long_from_the_start(share, tmp_path):
+    first, longer = (short(train__steps=x, train__decay_share=share, train__keep_checkpoints=1) for x in (10, 17))
+    ending = pretrain(first, tmp_path / "a", quiet=True).checkpoint.read_bytes()
+    with before_step(1, lambda _: share == 1 or pytest.fail("it began again")):
+        pretrain(longer, tmp_path / "a", quiet=True)
+    pretrain(longer, tmp_path / "b", quiet=True)
+    assert_same_end(tmp_path / "a", tmp_path / "b")
+    assert checkpoint_path(kept := tmp_path / "a" / "earlier" / "steps-10", 10).read_bytes() == ending
+    assert len(rows(kept)) == 10
+
+
+def test_a_run_may_end_sooner_but_not_in_its_past(tmp_path, unbroken):
+    stop(short(train__steps=100), tmp_path)
+    with pytest.raises(rffm.ConfigError, match=r"train\.steps: .* too late"):
+        pretrain(short(train__steps=4), tmp_path, quiet=True)
+    pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+def test_the_last_few_the_best_and_the_one_before_the_decay_are_kept(tmp_path, monkeypatch):
+    def validate(self):
+        return validation.Validation(abs(self._trainer.done - 5.0))
+
+    monkeypatch.setattr(validation.Validator, "__call__", validate)
+    config = short(train__steps=20, train__decay_share=0.5, train__keep_checkpoints=2)
+    stop(config, tmp_path, at=7)
+    assert pretrain(config, tmp_path, quiet=True).best == checkpoint_path(tmp_path, 5)
+    assert steps(tmp_path) == [5, 10, 18, 20]
+
+
+def test_steps_go_on_while_a_snapshot_is_written(tmp_path, unbroken, monkeypatch):
+    later = threading.Event()
+
+    def slow(*arguments):
+        assert later.wait(PATIENCE)
+        write_stored(*arguments)
+
+    monkeypatch.setattr(keeper, "write_stored", slow)
+    with before_step(5, lambda _: later.set()):
+        pretrain(short(train__keep_checkpoints=9), tmp_path, quiet=True)
+    for step in steps(tmp_path)[1:]:
+        checkpoint_path(tmp_path, step).unlink()
+    pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 500)])
+def test_a_damaged_checkpoint_is_named_passed_over_and_kept(damage, tmp_path, unbroken, caplog):
+    stop(short(), tmp_path, at=7)
+    damage(newest := checkpoints(tmp_path)[-1])
+    damaged = newest.read_bytes()
+    assert open_checkpoint(tmp_path).step == 6
+    assert newest.name in caplog.text
+    caplog.clear()
+    pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+    assert newest.name in caplog.text
+    assert newest.with_suffix(".damaged").read_bytes() == damaged
+
+
+@pytest.mark.parametrize("steps", [[3], [3, 4]], ids=["old", "all"])
+def test_no_damaged_checkpoint_is_removed(steps, tmp_path, unbroken, caplog):
+    stop(short(), tmp_path, at=4)
+    damaged = [flip_a_bit(checkpoint_path(tmp_path, step)) for step in steps]
+    pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+    assert [path.read_bytes() for path in sorted(tmp_path.glob("checkpoints/*.damaged"))] == damaged
+    assert caplog.text.count("is damaged") == len(steps)
+
+
+def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
+    tensors = {"half": torch.ones(2, 3).bfloat16().T, "flag": torch.tensor(True), "none": torch.ones(0)}
+    write_stored(path := tmp_path / "new" / "a.safetensors", tensors, {"classes": ("AM", "FM"), 1: 2})
+    header, found = read_stored(path)
+    assert header == {"classes": ["AM", "FM"], "1": 2, "format": 1}
+    torch.testing.assert_close(found, tensors)
+    with pytest.raises(rffm.RffmError, match="no checkpoint of a pretraining run"):
+        rffm.load_pretrained(path)
+    flip_a_bit(path, path.read_bytes().index(b"AM"))
+    with pytest.raises(DamagedError, match="checksum"):
+        read_stored(path)
+    with pytest.raises(rffm.RffmError, match="could not be read: No such file"):
+        read_stored(tmp_path / "b")
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, unbroken, monkeypatch):
+    def full(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    stop(short(train__keep_checkpoints=1), tmp_path, at=4)
+    before = contents(tmp_path / "checkpoints")
+    with monkeypatch.context() as patch, pytest.raises(rffm.RffmError, match=r"0005.* No space left"):
+        patch.setattr(checkpoint, "save_file", full)
+        pretrain(short(train__keep_checkpoints=1), tmp_path, quiet=True)
+    assert contents(tmp_path / "checkpoints") == before
+    pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("key", ["seed", "model.layers", "optimizer.learning_rate", "data.batch_size"])
+def test_another_run_in_the_folder_is_refused_by_key(key, unbroken):
+    before = contents(unbroken)
+    with pytest.raises(rffm.ConfigError, match=f"already holds a run.*\n  {key}: was .*, and is now 2"):
+        pretrain(short(**{key: 2}), unbroken, quiet=True, allow=["model"])
+    assert contents(unbroken) == before
+
+
+def test_what_may_change_and_what_may_be_allowed_to(tmp_path):
+    stop(short(), tmp_path)
+    config = short(backend="reference", device="cpu", train__micro_batch_tokens=12, optimizer__betas=[0.5, 0.6])
+    pretrain(config, tmp_path, quiet=True, allow=["optimizer.betas"])
+    assert open_checkpoint(tmp_path).optimizer_state()["param_groups"][0]["betas"] == [0.5, 0.6]
+    assert [row["step"] for row in rows(tmp_path)] == list(range(1, 11))
+
+
+@pytest.mark.parametrize("kind", ["new", "missing", "changed"])
+def test_other_data_is_refused_and_moved_data_is_not(kind, tmp_path):
+    run, data = tmp_path / "run", write_recordings(tmp_path / "data")
+    stop(short(), run, data)
+    moved = shutil.copytree(data, tmp_path / "moved", copy_function=shutil.copyfile)
+    match kind:
+        case "new":
+            shutil.copy(data / "0.cu8", data / "03.cu8")
+        case "missing":
+            (data / "3.cu8").unlink()
+        case "changed":
+            flip_a_bit(data / "3.cu8", 777)
+    with pytest.raises(rffm.ConfigError, match=rf"data: {kind}.*3\.cu8\n.*--allow data"):
+        pretrain(short(), run, data, quiet=True)
+    assert pretrain(short(), run, moved, quiet=True).checkpoint.exists()
+
+
+def test_a_recording_that_fails_stops_the_run_with_a_checkpoint(tmp_path, monkeypatch, unbroken):
+    def over(self, steps, *arguments):
+        yield from map(self.at, range(1, 3))
+        raise rffm.RecordingError("gone")
+
+    with monkeypatch.context() as patch, pytest.raises(rffm.RecordingError, match="gone"):
+        patch.setattr(rffm.data.Batches, "over", over)
+        pretrain(short(), tmp_path, quiet=True)
+    assert steps(tmp_path) == [2]
+    pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+def test_a_validation_that_failed_is_made_up_for(tmp_path, monkeypatch, unbroken):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(validation.Validator, "__call__", lambda self: 1 / 0)
+        pretrain(short(), tmp_path, quiet=True)
+    assert steps(tmp_path) == [3, 5]
+    pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_a_folder_is_free_until_a_step_has_been_taken(failing, tmp_path):
+    with before_step(failing, lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        pretrain(short(), tmp_path, quiet=True)
+    if failing == 1:
+        assert pretrain(short(seed=1), tmp_path, quiet=True).checkpoint.exists()
+    else:
+        with pytest.raises(rffm.ConfigError, match="seed: was 0"):
+            pretrain(short(seed=1), tmp_path, quiet=True)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "data.json"])
+def test_files_that_are_not_a_runs_are_left_alone(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(rffm.RffmError, match="choose another folder"):
+        pretrain(short(), tmp_path, quiet=True)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_second_live_run_is_refused(tmp_path, unbroken):
+    def second(_):
+        with pytest.raises(rffm.RffmError, match="in use by another run"):
+            pretrain(short(), tmp_path, quiet=True)
+
+    with before_step(5, second):
+        pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert pretrain(short(train__steps=1), tmp_path, quiet=True).checkpoint.exists()
+    assert "without locks" in caplog.text
+
+
+def test_tensorboard_has_each_step_once(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    stop(short(train__tensorboard="true"), tmp_path, at=7)
+    checkpoint_path(tmp_path, 7).unlink()
+    pretrain(short(train__tensorboard="true"), tmp_path, quiet=True)
+    events = EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False).Reload()
+    assert [(x.step, x.value) for x in events.Scalars("loss")] == [(x["step"], x["loss"]) for x in rows(tmp_path)]
+    assert [x.step for x in events.Scalars("linear_predictor_loss")] == [5, 10]
