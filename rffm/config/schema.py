@@ -125,6 +125,7 @@ class TrainConfig(Section):
     validation_batches: Count = 8
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 3
+    tensorboard: bool | Auto = "auto"
 
 
 class Machine(Section):
