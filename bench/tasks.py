@@ -48,7 +48,8 @@ def _windows(classes: dict[str, list[Recording]], count: int, generator: np.rand
             x = max((files[pick].read(start, WINDOW) for start in starts), key=np.linalg.norm)
             phase, carrier, decibels = generator.random(3) * [1, 1, 20]
             x = x * math.sqrt(WINDOW) / np.linalg.norm(x) * np.exp(2j * np.pi * (phase + carrier * time))
-            examples.append([x.real, x.imag] + generator.normal(0, math.sqrt(10 ** (-decibels / 10) / 2), (2, WINDOW)))
+            noise = generator.normal(0, math.sqrt(10 ** (-decibels / 10) / 2), (2, WINDOW))
+            examples.append(np.stack([x.real, x.imag]) + noise)
     return Dataset.from_numpy(np.array(examples, np.float32), Label=np.repeat(list(classes), count))
 
 

@@ -1,31 +1,26 @@
 """Models for other runtimes: ONNX, and a folder for `transformers`."""
 
 import contextlib
-import copy
 import io
 import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
 from rffm.apply.classifier import Classifier
 from rffm.apply.embedder import Embedder
+from rffm.apply.exportable import EPS, exportable
 from rffm.apply.outputs import claim_file, new_folder
-from rffm.batch import PREFIX_LENGTH
 from rffm.checkpoint import atomically
 from rffm.errors import RffmError
-from rffm.models.qwen3 import Qwen3Backbone, Qwen3CausalIQ
+from rffm.models.qwen3 import Qwen3CausalIQ
 from rffm.nn.model import Model
-from rffm_kernels import rope_tables
-from rffm_kernels.reference.norm import rms_norm
-from rffm_kernels.reference.rope import qk_norm_rope
 
-EPS = 1e-6
 TOLERANCE = 2e-3  # of the largest output
 
 
@@ -39,12 +34,8 @@ def export_onnx(model: Model, out: str | Path) -> float:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise RffmError("ONNX export needs more packages: pip install 'rffm[onnx]'") from error
-    path, plain = claim_file(out), copy.deepcopy(model).cpu().float().eval()
-    for module in list(plain.modules()):
-        if isinstance(module, Qwen3CausalIQ):
-            module.add_module("backbone", _Unpacked(module.backbone))
-    x = _examples(model.input_samples)
-    graph = _trace(plain, x[:2], "vectors" if isinstance(model, Embedder) else "logits")
+    path, x = claim_file(out), _examples(model.input_samples)
+    graph = _trace(exportable(model), x[:2], "vectors" if isinstance(model, Embedder) else "logits")
     if isinstance(model, Classifier):
         graph.model.metadata_props.update({key: json.dumps(x) for key, x in model.card.model_dump().items()})
     with atomically(path) as partial:
@@ -85,18 +76,18 @@ def export_transformers(model: Classifier | Embedder, out: str | Path) -> None:
         (folder / "tokens.safetensors").write_bytes(save(weights))
 
 
-def _trace(model: Model, x: Tensor, output: str) -> torch.onnx.ONNXProgram:
+def _trace(model: Model, x: Tensor, output: str) -> Any:
     batch = torch.export.Dim("batch")
     logging.disable(logging.WARNING)  # the exporter has much to say of itself
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            names = {"input_names": ["iq"], "output_names": [output]}
-            graph = torch.onnx.export(model, (x,), dynamic_shapes=({0: batch},), verbose=False, **names)
+            return torch.onnx.export(
+                model, (x,), input_names=["iq"], output_names=[output], dynamic_shapes=({0: batch},), verbose=False
+            )
     except torch.onnx.OnnxExporterError as error:
         raise RffmError(f"this model has no form in ONNX: {error.__cause__ or error}") from error
     finally:
         logging.disable(logging.NOTSET)
-    return graph
 
 
 def _examples(size: int) -> Tensor:
@@ -105,27 +96,3 @@ def _examples(size: int) -> Tensor:
     angles = (6 * torch.rand(6, 1, generator=generator) - 3) * torch.arange(size)
     x = torch.stack([angles.cos(), angles.sin()], dim=1) + torch.randn(6, 2, size, generator=generator) / 2
     return (x * torch.tensor([1, 1, 1e-4, 1e4, 30, 0])[:, None, None])[:, None]
-
-
-class _Unpacked(nn.Module):
-    """The backbone for windows that are all whole and have no metadata. Packing has no form in ONNX."""
-
-    def __init__(self, backbone: Qwen3Backbone) -> None:
-        super().__init__()
-        self.backbone = backbone
-
-    def forward(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
-        x, width = tokens[:, PREFIX_LENGTH:], self.backbone.head_width
-        cos, sin = rope_tables(torch.arange(PREFIX_LENGTH, tokens.shape[1]), width)
-        for layer in self.backbone.layers:
-            attention, mlp = layer.self_attn, layer.mlp
-            normed = rms_norm(x, layer.input_layernorm(), EPS)
-            weights = attention.q_proj(), attention.k_proj(), attention.v_proj()
-            q, k, v = (F.linear(normed, weight).unflatten(-1, (-1, width)) for weight in weights)
-            q, k = qk_norm_rope(q, k, attention.q_norm(), attention.k_norm(), cos, sin, EPS)
-            k, v = (heads.repeat_interleave(q.shape[2] // heads.shape[2], dim=2) for heads in (k, v))
-            attended = F.scaled_dot_product_attention(*(heads.transpose(1, 2) for heads in (q, k, v)), is_causal=True)
-            x = x + F.linear(attended.transpose(1, 2).flatten(2), attention.o_proj())
-            normed = rms_norm(x, layer.post_attention_layernorm(), EPS)
-            x = x + F.linear(F.silu(F.linear(normed, mlp.gate_proj())) * F.linear(normed, mlp.up_proj()), mlp.down_proj())
-        return F.pad(rms_norm(x, self.backbone.norm(), EPS), (0, 0, PREFIX_LENGTH, 0))

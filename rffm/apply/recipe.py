@@ -78,7 +78,8 @@ class Recipe(StandardTrainingStrategy):
         if self.config.data.roll:
             shifts = torch.randint(size, (count, 1), device=x.device)
             samples = samples.gather(1, (torch.arange(size, device=x.device) + shifts) % size)
-        samples = signals.impair(samples, torch.randint(2**53, (count,), device=x.device), self.config.data.augment)
+        seeds = torch.randint(2**53, (count,), device=x.device)
+        samples = signals.impair(samples, seeds, self.config.data.augment, causal=False)
         return torch.stack([samples.real, samples.imag], dim=1)[:, None]
 
 

@@ -33,7 +33,9 @@ def write_annotated(recording: Recording, segments: Iterable[Segment], folder: P
         "core:description": f"{recording.path.name}, with labels that a model predicted.",
         "core:extensions": [{"name": "rffm", "version": "1.0.0", "optional": True}],
     }
-    captures = [_known({"core:sample_start": x.start, "core:frequency": x.center_frequency}) for x in recording.captures]
+    captures = [
+        _known({"core:sample_start": x.start, "core:frequency": x.center_frequency}) for x in recording.captures
+    ]
     with data.with_suffix(".sigmf-meta").open("x") as file:  # an annotation at a time, since there may be millions
         file.write(f'{{"global": {json.dumps(_known(described))},\n"captures": {json.dumps(captures)},\n')
         file.write('"annotations": [')

@@ -74,7 +74,9 @@ def _train(
         say(f"training {classifier.n_trainable_parameters:,} parameters: {recipe.steps:,} steps of {recipe.batch_size}")
         if not quiet:
             recipe.register_listener(_Progress())
-        recipe(classifier, training, None, le)  # the rate ends at zero, and a few windows would choose weights by chance
+        recipe(
+            classifier, training, None, le
+        )  # the rate ends at zero, and a few windows would choose weights by chance
         if validation is None:
             return classifier, 1.0
         accuracy = evaluate(classifier, validation, le).accuracy

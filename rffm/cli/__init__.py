@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
+from rffm.cli.classify import evaluate, finetune, train_classifier
 from rffm.cli.inspect import inspect
 from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, run_plugins
 from rffm.cli.replay import replay
 from rffm.cli.report import report
 from rffm.cli.synth import synth
+from rffm.cli.use import embed, export, predict
 from rffm.errors import RffmError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,7 +20,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 @app.callback()
 def commands() -> None:
-    """Pretrain a foundation model on radio I/Q recordings."""
+    """Pretrain a foundation model on radio I/Q recordings, and put it to work."""
 
 
 @app.command()
@@ -55,10 +57,8 @@ def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
     raise typer.Exit(0 if examine(load_config(config, overrides or [])) else 1)
 
 
-app.command()(report)
-app.command()(replay)
-app.command()(inspect)
-app.command()(synth)
+for command in report, replay, finetune, train_classifier, evaluate, predict, embed, export, inspect, synth:
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,9 +1,8 @@
 """The commands that make and judge classifiers."""
 
-import enum
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,8 +12,6 @@ Labelled = Annotated[
     Path, typer.Argument(metavar="LABELLED", help="A folder of class folders, annotated SigMF, or a RadioML file.")
 ]
 NewModel = Annotated[Path, typer.Option(metavar="MODEL", help="A new file for the classifier.")]
-Architecture = enum.StrEnum("Architecture", ["cnn", "cldnn"])
-Labels = enum.StrEnum("Labels", ["folders", "annotations"])
 
 
 def finetune(
@@ -32,7 +29,7 @@ def finetune(
 
 
 def train_classifier(
-    architecture: Annotated[Architecture, typer.Argument(metavar="{cnn,cldnn}", case_sensitive=False)],
+    architecture: Annotated[Literal["cnn", "cldnn"], typer.Argument(metavar="{cnn,cldnn}", case_sensitive=False)],
     labelled: Labelled,
     out: NewModel,
     overrides: Overrides = None,
@@ -40,7 +37,7 @@ def train_classifier(
     """Train a convolutional classifier from scratch."""
     from rffm.apply import train_classifier
 
-    train_classifier(architecture.value, labelled, out, overrides or [])
+    train_classifier(architecture, labelled, out, overrides or [])
 
 
 def evaluate(
@@ -53,7 +50,9 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder for the pictures; by default beside MODEL.")
     ] = None,
-    labels: Annotated[Labels | None, typer.Option(help="What gives the classes, where there are both.")] = None,
+    labels: Annotated[
+        Literal["folders", "annotations"] | None, typer.Option(help="What gives the classes, where there are both.")
+    ] = None,
     datatype: Datatype = None,
     any_rate: AnyRate = False,
     device: Device = "auto",
@@ -65,12 +64,14 @@ def evaluate(
     from rffm.apply.outputs import beside
 
     run_plugins(plugins)
-    result = assess(load_classifier(model, device), labelled, datatype, labels and labels.value, any_rate)
+    result = assess(load_classifier(model, device), labelled, datatype, labels, any_rate)
     columns = list(dict.fromkeys([result.le.label_name, *(by or {"SNR"} & {*result.df.columns})]))
     tables = {column: result.by(column).rename_axis("value").reset_index() for column in columns}
     if as_json:
         overall: dict[str, Any] = {"accuracy": result.accuracy, "count": len(result.labels), "loss": result.loss}
-        rows = {name: json.loads(table.to_json(orient="records", double_precision=15)) for name, table in tables.items()}
+        rows = {
+            name: json.loads(table.to_json(orient="records", double_precision=15)) for name, table in tables.items()
+        }
         print(json.dumps(overall | {"by": rows, "labels": result.le.labels, "confusion": result.counts.tolist()}))
     else:
         print(f"accuracy {result.accuracy:.1%}, on {len(result.labels):,} windows")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rffm.cli.options import Datatype, Paths, printable
 from rffm.errors import RecordingError, RffmError
 
 if TYPE_CHECKING:
@@ -17,10 +18,8 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")],
-    datatype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="For files that give no type, such as cu8 or ci16_le.")
-    ] = None,
+    paths: Paths,
+    datatype: Datatype = None,
     force: Annotated[bool, typer.Option("--force", help="Use --datatype for all headerless and SigMF files.")] = False,
     sample_rate: Annotated[float | None, typer.Option(metavar="HZ", help="Replaces the files' own.")] = None,
     center_frequency: Annotated[float | None, typer.Option(metavar="HZ", help="Replaces the files' own.")] = None,
@@ -79,8 +78,7 @@ def _text(recording: "Recording", levels: "Levels", picture: Path | None, dataty
     rows += [*levels.flags.items(), *(("warning", text) for text in recording.warnings)]
     if picture:
         rows.append(("picture", str(picture)))
-    text = "\n".join([str(recording), *(f"  {name:<10} {value}" for name, value in rows), ""])
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)  # names and labels come from the files
+    return printable("\n".join([str(recording), *(f"  {name:<10} {value}" for name, value in rows), ""]))
 
 
 def _json(recording: "Recording", levels: "Levels", picture: Path | None) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import runpy
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +17,21 @@ Plugins = Annotated[
     list[Path] | None,
     typer.Option("--plugin", exists=True, dir_okay=False, help="A Python file to run first, to fill the registries."),
 ]
+Paths = Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")]
+Datatype = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="For files that give no type, such as cu8 or ci16_le.")
+]
+ModelArgument = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="From `rffm finetune` or `rffm train-classifier`.")
+]
+AnyRate = Annotated[bool, typer.Option("--any-rate", help="Take sample rates that the model was not trained on.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto is a GPU where there is one.")]
 MovedData = Annotated[list[Path] | None, typer.Argument(help="Where the run's recordings are, if they have moved.")]
+
+
+def printable(text: str) -> str:
+    """Names and labels come from files, and may hold a terminal's control codes."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 def run_plugins(plugins: list[Path] | None) -> None:

@@ -1,9 +1,8 @@
 """The commands that put a model to work."""
 
-import enum
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -21,7 +20,7 @@ Window = Annotated[
     int | None, typer.Option(min=1, max=2**20, metavar="SAMPLES", help="For vectors; by default as in training.")
 ]
 Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; by default beside the model.")]
-Format = enum.StrEnum("Format", ["onnx", "transformers"])
+Format = Literal["onnx", "transformers"]
 
 
 def predict(
@@ -29,7 +28,9 @@ def predict(
     paths: Paths,
     out: Folder = None,
     hop: Hop = None,
-    sigmf: Annotated[bool, typer.Option(help="Also write annotated SigMF, with a link to or a copy of the samples.")] = True,
+    sigmf: Annotated[
+        bool, typer.Option(help="Also write annotated SigMF, with a link to or a copy of the samples.")
+    ] = True,
     datatype: Datatype = None,
     any_rate: AnyRate = False,
     device: Device = "auto",
@@ -78,7 +79,7 @@ def embed(
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL_OR_RUN", help="A classifier, a run or a checkpoint.")],
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="A new name; by default beside the model.")] = None,
-    form: Annotated[Format, typer.Option("--format", help="transformers takes the backbone alone.")] = Format.onnx,
+    form: Annotated[Format, typer.Option("--format", help="transformers takes the backbone alone.")] = "onnx",
     encoder: Annotated[bool, typer.Option("--encoder", help="Vectors, and not logits, from a classifier.")] = False,
     window: Window = None,
     plugins: Plugins = None,
@@ -93,7 +94,7 @@ def export(
     if classifies and window:
         raise RffmError("a classifier keeps the window that it was trained on. --window is for a run, or --encoder")
     loaded = load_classifier(model, "cpu") if classifies else load_embedder(model, window, "cpu")
-    if form == Format.transformers:
+    if form == "transformers":
         export_transformers(loaded, out := out or beside(model, "-transformers"))
         print(f"wrote {out}")
     else:

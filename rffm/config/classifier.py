@@ -26,7 +26,7 @@ class ClassifierDataConfig(Section):
     validation_share: UnderOne = 0.1
     remove_carrier: bool | Auto = "auto"
     roll: bool = True
-    augment: Impairments = Impairments(phase_deg=(-180, 180))
+    augment: Impairments = Impairments(phase_deg=(-180, 180), snr_db=(3, 30))
     labels: Literal["auto", "folders", "annotations"] = "auto"
     datatype: Datatype | None = None
     sample_rate: Positive | None = None

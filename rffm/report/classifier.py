@@ -74,7 +74,7 @@ def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], c
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
     legend = axes.legend(axes.lines, texts([*curves]), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
-    for text in legend.gettexts():
+    for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(out, dpi=120, bbox_inches="tight")
 

@@ -28,7 +28,9 @@ def draw_vectors(vectors: np.ndarray, groups: Sequence[str], out: Path) -> None:
         axes.plot(*points[rest].T, "o", color="0.75", markersize=size, markeredgewidth=0, zorder=1)
     axes.set(xlabel=f"First component ({shares[0]:.0%} of the variance)", ylabel=f"Second component ({shares[1]:.0%})")
     names = texts([*named, "others"][: len(axes.lines)])
-    legend = axes.legend(axes.lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=8 / size)
+    legend = axes.legend(
+        axes.lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=8 / size
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(out, dpi=120, bbox_inches="tight")

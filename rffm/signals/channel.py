@@ -27,8 +27,13 @@ def longest_delay(impairments: Impairments) -> int:
     return math.ceil(impairments.multipath_delay[1]) if impairments.multipath_delay else 0
 
 
-def impair(samples: Tensor, seeds: Tensor, impairments: Impairments, lengths: Tensor | None = None) -> Tensor:
-    """Impair a (B, S) complex64 batch of any gain. Past its length, a row counts as zeros, and comes back as zeros."""
+def impair(
+    samples: Tensor, seeds: Tensor, impairments: Impairments, lengths: Tensor | None = None, causal: bool = True
+) -> Tensor:
+    """Impair a (B, S) complex64 batch of any gain. Past its length, a row counts as zeros, and comes back as zeros.
+
+    If `causal`, noise follows the power so far. That of the whole row would tell a model of a burst to come.
+    """
     keys = keys_of(seeds, Stream.IMPAIR).to(samples.device)
     if samples.dtype != torch.complex64 or samples.ndim != 2 or len(samples) != len(seeds):
         found = f"{samples.dtype} of shape {tuple(samples.shape)}"
@@ -52,16 +57,13 @@ def impair(samples: Tensor, seeds: Tensor, impairments: Impairments, lengths: Te
         planes = planes / torch.where(peak > 0, peak, 1)
         if impairments.clock_offset_ppm:
             planes = _resample(planes, values["clock_offset_ppm"], impairments.clock_offset_ppm[1])
-        planes = receive(F.pad(planes, (past, 0)), past, keys[part], values, causal=True)
+        planes = receive(F.pad(planes, (past, 0)), past, keys[part], values, causal)
         impaired[part] = torch.complex(*(planes * peak))
     return impaired if valid is None else torch.where(valid, impaired, 0)
 
 
 def receive(planes: Tensor, past: int, keys: Tensor, drawn: Drawn, causal: bool = False) -> Tensor:
-    """All that follows the clock. The first `past` samples only feed the echoes, and are dropped.
-
-    If `causal`, noise follows the power so far. That of the whole row would tell a model of a burst to come.
-    """
+    """All that follows the clock. The first `past` samples only feed the echoes, and are dropped."""
     samples = planes.shape[2] - past
     if drawn.keys() & {"multipath_delay", "rician_k_db", "doppler"}:
         planes = _fade(planes, past, keys, drawn)

@@ -27,7 +27,9 @@ def write_noise(folder, lengths):
 
 
 def test_preparation_by_hand():
-    batch = rffm.prepare_batch([[0j, 0j, 3 + 4j, 0j, 5j, 99j]], 2, lengths=[5], metadata=[[1e6, 0, None]], remove_carrier=False)
+    batch = rffm.prepare_batch(
+        [[0j, 0j, 3 + 4j, 0j, 5j, 99j]], 2, lengths=[5], metadata=[[1e6, 0, None]], remove_carrier=False
+    )
     first, second = (25 / 4) ** 0.5, (50 / 5) ** 0.5
     assert_close(batch.patches[0], torch.tensor([[0, 0, 0, 0], [3 / first, 4 / first, 0, 0], [0, 5 / second, 0, 0]]))
     assert batch.element_mask.flatten().tolist() == [True] * 10 + [False] * 2
@@ -228,7 +230,8 @@ def test_ranks_and_reading_ahead_give_the_same_examples(recorded, tmp_path):
 
 def test_only_training_is_augmented(tmp_path):
     paths = write_noise(tmp_path, [500] * 6)
-    plain, noisy = (open_data(paths, toy_config(**changes)) for changes in ({}, {"data__augment__snr_db": "[20, 20]"}))
+    configs = (toy_config(data__remove_carrier="false", data__augment__snr_db=snr) for snr in ("null", 20))
+    plain, noisy = (open_data(paths, config) for config in configs)
     assert torch.equal(plain[1].at(1).patches, noisy[1].at(1).patches)
     assert 0.001 < (plain[0].at(1).patches - noisy[0].at(1).patches).square().mean() < 0.05
 

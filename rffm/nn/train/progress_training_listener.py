@@ -19,7 +19,10 @@ class ProgressTrainingListener(PrintingTrainingListener):
 
     def on_batch_completed(self, examples: int, total: int, epoch: int) -> None:
         if self._bar is None:
-            console, columns = Console(), (f"{self.period} {epoch}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+            console, columns = (
+                Console(),
+                (f"{self.period} {epoch}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
+            )
             self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
             self._task, self._last_line = self._bar.add_task("", total=total), time.monotonic()
             self._bar.start()

@@ -18,7 +18,7 @@ from rffm.apply import (
     embed,
     export_onnx,
     export_transformers,
-    exporting,
+    exportable,
     load_classifier,
     load_embedder,
     predict,
@@ -112,7 +112,7 @@ def test_onnx_gives_the_same_outputs_at_any_batch_size(kind, stored, tmp_path):
 
 
 def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "EPS", 1.0)
+    monkeypatch.setattr(exportable, "EPS", 1.0)
     with pytest.raises(rffm.RffmError, match="onnxruntime differs"):
         export_onnx(load_embedder(run), tmp_path / "model.onnx")
     assert not any(tmp_path.iterdir())
@@ -122,11 +122,19 @@ def test_transformers_loads_the_backbone(run, tmp_path):
     from transformers import AutoModel
 
     export_transformers(load_embedder(run), tmp_path)
-    model, (theirs, info) = rffm.load_pretrained(run, "cpu"), AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    model, (theirs, info) = (
+        rffm.load_pretrained(run, "cpu"),
+        AutoModel.from_pretrained(tmp_path, output_loading_info=True),
+    )
     assert not any(info.values())
-    batch, weights = model.prepare(torch.randn(2, 64, dtype=torch.complex64)), load_file(tmp_path / "tokens.safetensors")
+    batch, weights = (
+        model.prepare(torch.randn(2, 64, dtype=torch.complex64)),
+        load_file(tmp_path / "tokens.safetensors"),
+    )
     tokens = batch.patches @ weights["patch_projection.weight"].T + weights["patch_projection.bias"]
-    assert_close(theirs(inputs_embeds=tokens).last_hidden_state, model(batch).hidden_states[:, 3:], rtol=1e-4, atol=1e-4)
+    assert_close(
+        theirs(inputs_embeds=tokens).last_hidden_state, model(batch).hidden_states[:, 3:], rtol=1e-4, atol=1e-4
+    )
 
 
 def test_evaluate_prints_and_draws(stored, labelled, tmp_path):
