@@ -9,6 +9,12 @@
 #include <type_traits>
 #include <utility>
 
+// AddressSanitizer does not see into a masked load or store.
+#if defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+#define MASKS
+#include <immintrin.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE inline __attribute__((always_inline))
 
@@ -34,12 +40,25 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 
 // Lanes past `count` load as zero, and are not stored.
 INLINE Vec load(const float* from, Index count = kLanes) {
+#if defined(MASKS) && defined(__AVX512F__)
+  if (!__builtin_constant_p(count)) return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+#elif defined(MASKS)
+  if (!__builtin_constant_p(count)) return _mm256_maskload_ps(from, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int(count)));
+#endif
   Vec v{};
   std::memcpy(&v, from, 4 * count);
   return v;
 }
 
-INLINE void store(float* to, Vec v, Index count = kLanes) { std::memcpy(to, &v, 4 * count); }
+INLINE void store(float* to, Vec v, Index count = kLanes) {
+#if defined(MASKS) && defined(__AVX512F__)
+  if (!__builtin_constant_p(count)) return _mm512_mask_storeu_ps(to, (1 << count) - 1, v);
+#elif defined(MASKS)
+  if (!__builtin_constant_p(count))
+    return _mm256_maskstore_ps(to, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int(count)), v);
+#endif
+  std::memcpy(to, &v, 4 * count);
+}
 
 // Calls body(start, count) across [0, size). The count is a compile-time constant for all but a last, partial vector.
 template <class Body>

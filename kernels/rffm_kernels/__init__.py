@@ -1,13 +1,16 @@
-"""The ops of a Qwen3 training step, each on three back ends: eager PyTorch, Triton and C++."""
+"""The ops of a Qwen3 training step, on eager PyTorch, Triton and C++, and those of the classifiers, on C++."""
 
 from rffm_kernels.backends import BackendError, choose_backend
 from rffm_kernels.flat import Layout
 from rffm_kernels.ops.adamw import adamw, squared_norms
 from rffm_kernels.ops.attention import causal_attention
 from rffm_kernels.ops.blocks import attention_block, mlp_block
+from rffm_kernels.ops.convolve import convolve
+from rffm_kernels.ops.gru import gru
 from rffm_kernels.ops.norm import add_rms_norm
 from rffm_kernels.ops.patch_mse import patch_mse
 from rffm_kernels.ops.project import project
+from rffm_kernels.ops.relu_norm import relu_norm
 from rffm_kernels.ops.rope import qk_norm_rope, rope_tables
 from rffm_kernels.ops.swiglu import swiglu
 from rffm_kernels.packing import Packing
@@ -23,10 +26,13 @@ __all__ = [
     "attention_block",
     "causal_attention",
     "choose_backend",
+    "convolve",
+    "gru",
     "mlp_block",
     "patch_mse",
     "project",
     "qk_norm_rope",
+    "relu_norm",
     "rope_tables",
     "squared_norms",
     "swiglu",

@@ -13,6 +13,13 @@ def unwritten_outputs_are_nan():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(autouse=True)
 def accesses(monkeypatch):
     """In the interpreter, raise IndexError where a load or store falls outside every tensor that the launch was given.

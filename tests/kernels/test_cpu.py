@@ -19,13 +19,6 @@ each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 LARGE = Sizes(width=531, query_heads=3, kv_heads=1, head_width=24, feed_forward=1101, patch_elements=22, row=1000)
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @each_op
 @pytest.mark.parametrize(("count", "dtype"), [(1, torch.float32), (3, torch.float32), (2, torch.bfloat16)])
 def test_large_cpu_cases_are_right_and_repeat_to_the_bit(op, count, dtype, threads):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rffm_kernels.arena import empty
-from rffm_kernels.backends import variant_for
+from rffm_kernels.ops.cpu_only import needs_reference, reference_gradients, runs_in_cpp
 from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import project as reference
 
@@ -22,7 +22,7 @@ def project(x: Tensor, weights: list[Tensor], backend: str = "auto") -> list[Ten
         expect("weight", weight, (weight.shape[0], x.shape[-1]), x.device)
     x = x.to(autocast_dtype(x))
     # The C++ product is for float32. On a GPU, and in 16 bits, torch's BLAS has matrix units to use.
-    if variant_for("project", backend, x) == "cpu" and x.dtype == torch.float32:
+    if runs_in_cpp("project", backend, x):
         return _project_forward(x, weights, "cpu")
     return reference.project(x, weights)
 
@@ -51,7 +51,10 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 
 
 def _backward(ctx: Any, douts: list[Tensor]) -> tuple:
-    x, *weights = ctx.saved_tensors
+    x, *weights = saved = ctx.saved_tensors
+    if needs_reference(douts[0]):
+        dx, *dweights = reference_gradients(lambda x, *weights: reference.project(x, list(weights)), saved, douts)
+        return dx, dweights, None
     return *_project_backward(douts, x, weights, ctx.variant), None
 
 

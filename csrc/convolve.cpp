@@ -1,0 +1,169 @@
+// Convolution along time, with the channels last. Time is cut into tiles, and a thread takes a block of them through
+// the transforms of toom_cook.h and one matrix product for each point, while they are in its cache.
+#include "gemm.h"
+#include "toom_cook.h"
+
+namespace {
+
+constexpr Index kBlockTiles = 8 * kTileRows;
+
+// x is (lines, height, length, channels), the filters (height, taps, channels, outputs), y (lines, length, outputs).
+struct Shape {
+  Index lines, height, length, channels, taps, outputs;
+};
+
+// One matrix for each point. Both strides are odd numbers of cache lines, so that rows do not evict one another.
+struct Stack {
+  float* data;
+  Index row_stride, point_stride;
+
+  Stack(Scratch& scratch, Index points, Index rows, Index columns)
+      : row_stride(round_up(columns, 16) | 16), point_stride(rows * row_stride | 16) {
+    data = scratch.reserve(points * point_stride);
+  }
+  float* at(Index point, Index row = 0) const { return data + point * point_stride + row * row_stride; }
+};
+
+// In panels of nearly equal width, since a narrow last one would run at half speed.
+void multiply_evenly(Index rows, Index columns, Index depth, Strided a, const Stack& b, Index b_point, const Stack& c,
+                     Index c_point, bool accumulate) {
+  const Index whole = round_up(columns, kLanes), step = round_up(ceil_div(whole, ceil_div(whole, kPanel)), kLanes);
+  for (Index j = 0; j < whole; j += step)
+    multiply(rows, std::min(step, whole - j), depth, a, b.at(b_point) + j, b.row_stride, c.at(c_point) + j,
+             c.row_stride, accumulate);
+}
+
+template <const auto& kMethod>
+struct Convolution : Shape {
+  static constexpr Index kPoints = kMethod.kPoints, kOutputs = kMethod.kOutputs;
+  Index per_line = ceil_div(length, kOutputs), tiles = lines * per_line;
+  Index step = std::clamp(round_up(ceil_div(tiles, omp_get_max_threads()), kTileRows), kTileRows, kBlockTiles);
+
+  // Calls body(row of the block, line, first time) for each tile.
+  template <class Body>
+  INLINE void each_tile(Index first, Index count, Body body) const {
+    for (Index row = 0, line = first / per_line, tile = first % per_line; row < count; ++row) {
+      body(row, line, tile * kOutputs);
+      if (++tile == per_line) tile = 0, ++line;
+    }
+  }
+
+  // Transforms the samples of each tile, from `lead` before it. Those beyond a line's ends are zero.
+  template <const auto kMatrix>
+  __attribute__((flatten)) void spread(const float* x, Index line_stride, Index width, Index lead, Index first,
+                                       Index count, const Stack to) const {
+    const Index end = length;
+    each_tile(first, count, [=](Index row, Index line, Index time) {
+      each_vector(width, [=](Index c, auto n) {
+        auto sample = [=](Index j) {
+          const Index t = time - lead + j;
+          return t >= 0 && t < end ? load(x + line * line_stride + t * width + c, n) : Vec{};
+        };
+        transform<false>(kMethod.*kMatrix, sample, [=](Index p, Vec v) { store(to.at(p, row) + c, v); });
+      });
+    });
+  }
+
+  void spread_inputs(const float* x, Index h, Index first, Index count, const Stack& to) const {
+    constexpr auto kInputs = &std::decay_t<decltype(kMethod)>::inputs;
+    spread<kInputs>(x + h * length * channels, height * length * channels, channels, taps / 2, first, count, to);
+  }
+
+  __attribute__((flatten)) void gather(const Stack from, const float* bias, Index first, Index count, float* y,
+                                       Index line_stride) const {
+    const Index end = length, width = outputs;
+    each_tile(first, count, [=](Index row, Index line, Index time) {
+      each_vector(width, [=](Index o, auto n) {
+        const Vec offset = bias ? load(bias + o, n) : Vec{};
+        auto write = [=](Index i, Vec v) {
+          if (time + i < end) store(y + line * line_stride + (time + i) * width + o, v + offset, n);
+        };
+        transform<true>(kMethod.outputs, [=](Index p) { return load(from.at(p, row) + o); }, write);
+      });
+    });
+  }
+
+  void forward(const float* x, const float* filters, const float* bias, float* y, Index line_stride) const {
+    static thread_local Scratch scratch[3];
+    const Stack weights(scratch[0], kPoints * height, channels, outputs);
+#pragma omp parallel
+    {
+#pragma omp for collapse(2)
+      for (Index h = 0; h < height; ++h)
+        for (Index c = 0; c < channels; ++c)
+          each_vector(outputs, [&](Index o, auto n) {
+            transform<false>(
+                kMethod.taps, [&](Index k) { return load(filters + ((h * taps + k) * channels + c) * outputs + o, n); },
+                [&](Index p, Vec v) { store(weights.at(h * kPoints + p, c) + o, v); });
+          });
+      const Stack inputs(scratch[1], kPoints, step, channels), sums(scratch[2], kPoints, step, outputs);
+#pragma omp for schedule(dynamic, 2)
+      for (Index first = 0; first < tiles; first += step) {
+        const Index count = std::min(step, tiles - first);
+        for (Index h = 0; h < height; ++h) {
+          spread_inputs(x, h, first, count, inputs);
+          for (Index p = 0; p < kPoints; ++p)
+            multiply_evenly(count, outputs, channels, {inputs.at(p), inputs.row_stride}, weights, h * kPoints + p, sums,
+                            p, h > 0);
+        }
+        gather(sums, bias, first, count, y, line_stride);
+      }
+    }
+  }
+
+  // Each thread sums a fixed share of the tiles, so the result has the same bits on every run.
+  void filter_gradient(const float* dy, const float* x, float* dfilters) const {
+    static thread_local Scratch scratch[3];
+    std::vector<const Stack*> shares(omp_get_max_threads());
+#pragma omp parallel
+    {
+      const Stack share(scratch[0], kPoints * height, channels, outputs);
+      const Stack inputs(scratch[1], kPoints, step, channels), gradients(scratch[2], kPoints, step, outputs);
+      std::fill(share.at(0), share.at(kPoints * height), 0.f);
+      shares[omp_get_thread_num()] = &share;
+#pragma omp for schedule(static)
+      for (Index first = 0; first < tiles; first += step) {
+        const Index count = std::min(step, tiles - first);
+        spread<&std::decay_t<decltype(kMethod)>::outputs>(dy, length * outputs, outputs, 0, first, count, gradients);
+        for (Index h = 0; h < height; ++h) {
+          spread_inputs(x, h, first, count, inputs);
+          for (Index p = 0; p < kPoints; ++p)
+            multiply_evenly(channels, outputs, count, {inputs.at(p), 1, inputs.row_stride}, gradients, p, share,
+                            h * kPoints + p, true);
+        }
+      }
+      const Index threads = omp_get_num_threads();
+#pragma omp for collapse(2)
+      for (Index h = 0; h < height; ++h)
+        for (Index c = 0; c < channels; ++c)
+          each_vector(outputs, [&](Index o, auto n) {
+            auto total = [&](Index p) {
+              Vec sum{};
+              for (Index i = 0; i < threads; ++i) sum += load(shares[i]->at(h * kPoints + p, c) + o);
+              return sum;
+            };
+            transform<true>(kMethod.taps, total, [&](Index k, Vec v) {
+              store(dfilters + ((h * taps + k) * channels + c) * outputs + o, v, n);
+            });
+          });
+    }
+  }
+};
+
+template <class Body>
+void with_method(const Shape& shape, Body body) {
+  shape.taps == 1 ? body(Convolution<kOneTap>{shape}) : body(Convolution<kSevenTaps>{shape});
+}
+
+}  // namespace
+
+// Each of `banks` of filters gives one row of y, which is (lines, banks, length, outputs). The bias may be null.
+EXPORT void convolve(const float* x, const float* filters, const float* bias, float* y, const Shape& s, Index banks) {
+  const Index bank = s.height * s.taps * s.channels * s.outputs, row = s.length * s.outputs;
+  for (Index i = 0; i < banks; ++i)
+    with_method(s, [=](const auto& method) { method.forward(x, filters + i * bank, bias, y + i * row, banks * row); });
+}
+
+EXPORT void convolve_filter_gradient(const float* dy, const float* x, float* dfilters, const Shape& shape) {
+  with_method(shape, [=](const auto& method) { method.filter_gradient(dy, x, dfilters); });
+}
