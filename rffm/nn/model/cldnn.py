@@ -1,9 +1,9 @@
-import torch
 from torch import Tensor, nn
 
 from rffm.nn.layers import Flatten
 from rffm.nn.layers.batch_norm import BatchNorm1d, BatchNorm2d
 from rffm.nn.model.base import Model
+from rffm.nn.model.stages import convolution_stage, dense_stage, recurrent_stage
 
 
 class CLDNN(Model):
@@ -31,11 +31,11 @@ class CLDNN(Model):
 
     def forward(self, x: Tensor) -> Tensor:
         self._expect_examples(x)
-        skip = self.bn1(self.a1(self.conv1(x)))  # (B, 50, 2, T)
-        x = self.bn2(self.a2(self.conv2(skip)))
-        x = self.bn3(self.a3(self.conv3(x)))
-        x, _ = self.gru(self.flatten_preserve_time(torch.cat([skip, x], 1)))  # (B, T, classes)
-        x = self.bn4(self.a4(self.dense1(self.flatten(x))))
+        skip = convolution_stage(x, self.conv1, self.a1, self.bn1)  # (B, 50, 2, T)
+        x = convolution_stage(skip, self.conv2, self.a2, self.bn2)
+        x = convolution_stage(x, self.conv3, self.a3, self.bn3)
+        x = recurrent_stage(skip, x, self.flatten_preserve_time, self.gru)  # (B, T, classes)
+        x = dense_stage(x, self.flatten, self.dense1, self.a4, self.bn4)
         return self.dense2(x)
 
     def _freeze(self) -> None:

@@ -3,6 +3,7 @@ from torch import Tensor, nn
 from rffm.nn.layers import Flatten, PowerNormalization
 from rffm.nn.layers.batch_norm import BatchNorm1d, BatchNorm2d
 from rffm.nn.model.base import Model
+from rffm.nn.model.stages import convolution_stage, dense_stage
 
 
 class CNN(Model):
@@ -27,9 +28,9 @@ class CNN(Model):
     def forward(self, x: Tensor) -> Tensor:
         self._expect_examples(x)
         x = self.preprocess(x)
-        x = self.n1(self.a1(self.conv1(x)))  # (B, 256, 2, T)
-        x = self.n2(self.a2(self.conv2(x)))  # (B, 80, 1, T)
-        x = self.n3(self.a3(self.dense1(self.flatten(x))))
+        x = convolution_stage(x, self.conv1, self.a1, self.n1)  # (B, 256, 2, T)
+        x = convolution_stage(x, self.conv2, self.a2, self.n2)  # (B, 80, 1, T)
+        x = dense_stage(x, self.flatten, self.dense1, self.a3, self.n3)
         return self.dense2(x)
 
     def _freeze(self) -> None:

@@ -48,7 +48,7 @@ def load_weights(module: nn.Module, file: File, map_location: Any) -> None:
     except pickle.UnpicklingError as error:  # torch's message advises running the file's code
         raise WeightsError(f"{name} holds something other than weights, so it was not loaded") from error
     except Exception as error:  # damaged bytes raise nearly any type
-        raise WeightsError(f"{name} could not be read as weights: {error or 'it ends early'}") from error
+        raise WeightsError(f"{name} could not be read as weights: {str(error) or 'it ends early'}") from error
     if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
         raise WeightsError(f"{name} holds a {type(weights).__name__} that is no state_dict")
     before = {key: x.clone() if torch.is_tensor(x) else x for key, x in module.state_dict().items()}

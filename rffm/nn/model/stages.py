@@ -1,0 +1,78 @@
+"""Runs of layers. Each calls its layers in turn or, where they are stock, computes the same with the C++ kernels.
+
+Nothing is kept between calls: the kernels read the layers' own parameters. They leave the channels last in memory,
+under the usual shape (B, C, IQ, T).
+"""
+
+import torch
+from torch import Tensor, nn
+
+import rffm_kernels as ops
+from rffm.nn.layers import Flatten
+from rffm.nn.layers.batch_norm import BatchNorm2d
+from rffm.nn.model.stock import is_stock, suits_kernels
+
+# In a smaller batch, rearranging the weights costs more than the kernels save.
+FEWEST_SAMPLES = 1024  # for a convolution, over all examples
+FEWEST_EXAMPLES = 16  # for a linear layer
+WIDEST_GRU = 128  # beyond it the products dominate, and torch's are as good
+
+
+def convolution_stage(x: Tensor, conv: nn.Conv2d, relu: nn.Module, norm: nn.BatchNorm2d) -> Tensor:
+    """`norm(relu(conv(x)))`."""
+    if not (
+        suits_kernels(x, FEWEST_SAMPLES * x.shape[1] * x.shape[2])
+        and is_stock(conv, nn.Conv2d, stride=(1, 1), padding=(0, 3), dilation=(1, 1), groups=1, padding_mode="zeros")
+        and conv.weight.shape[2:] in ((1, 7), (x.shape[2], 7))
+        and is_stock(relu, nn.ReLU)
+        and is_stock(norm, BatchNorm2d, nn.BatchNorm2d, affine=True, track_running_stats=True)
+        and not any(value is None for value in (norm.bias, norm.momentum, norm.running_mean, norm.running_var))
+    ):
+        return norm(relu(conv(_usual_layout(x))))
+    x = ops.convolve(x.permute(0, 2, 3, 1), conv.weight, conv.bias, "cpu")
+    return _relu_norm(x, norm).permute(0, 3, 1, 2)
+
+
+def recurrent_stage(first: Tensor, second: Tensor, flatten: nn.Module, gru: nn.GRU) -> Tensor:
+    """Every state of `gru(flatten(cat([first, second], 1)))`."""
+    if not (
+        suits_kernels(first)
+        and suits_kernels(second)
+        and is_stock(flatten, Flatten, preserve_time=True)
+        and is_stock(gru, nn.GRU, num_layers=1, bidirectional=False, batch_first=True, bias=True)
+        and gru.hidden_size <= WIDEST_GRU
+    ):
+        return gru(flatten(_usual_layout(torch.cat([first, second], 1))))[0]
+    # The input weights are a convolution of one tap over I and Q. Taken in two parts, it needs no joined copy.
+    weight_ih, weight_hh, bias_ih, bias_hh = (getattr(gru, name) for name in gru._flat_weights_names)
+    weights = weight_ih.unflatten(1, (first.shape[2], -1, 1)).transpose(1, 2)
+    inputs = ops.convolve(first.permute(0, 2, 3, 1), weights[:, : first.shape[1]], bias_ih, "cpu")
+    inputs += ops.convolve(second.permute(0, 2, 3, 1), weights[:, first.shape[1] :], None, "cpu")
+    return ops.gru(inputs.squeeze(1), weight_hh, bias_hh, "cpu")
+
+
+def dense_stage(x: Tensor, flatten: nn.Module, dense: nn.Linear, relu: nn.Module, norm: nn.Module) -> Tensor:
+    """`norm(relu(dense(flatten(x))))`."""
+    x = flatten(_usual_layout(x))
+    if not (suits_kernels(x, FEWEST_EXAMPLES * x.shape[-1]) and is_stock(dense, nn.Linear) and dense.bias is not None):
+        return norm(relu(dense(x)))
+    return norm(relu(ops.project(x, [dense.weight], "cpu")[0] + dense.bias))
+
+
+def _usual_layout(x: Tensor) -> Tensor:
+    """For a hook or a user's layer that calls `view`."""
+    return x.contiguous() if x.is_cpu else x
+
+
+def _relu_norm(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    mean, variance, batches, momentum = norm.running_mean, norm.running_var, norm.num_batches_tracked, norm.momentum
+    assert mean is not None and variance is not None and batches is not None and momentum is not None
+    if not norm.training:
+        return ops.relu_norm(x, norm.weight, norm.bias, mean, variance, norm.eps, "cpu")[0]
+    y, batch_mean, batch_variance = ops.relu_norm(x, norm.weight, norm.bias, None, None, norm.eps, "cpu")
+    count = x.shape[:-1].numel()
+    # Through `data`, as in torch's own update, so that an earlier graph which saved these buffers can still run.
+    mean.data.lerp_(batch_mean, momentum)
+    variance.data.lerp_(batch_variance * (count / (count - 1)), momentum)
+    batches.add_(1)
+    return y
