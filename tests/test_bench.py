@@ -38,3 +38,14 @@ def test_the_report_survives_a_crash_and_a_hang(tmp_path):
     found = json.loads(path.read_text())["sections"]
     assert [row["status"] for rows in found.values() for row in rows] == ["timed out", "failed", "passed"]
     assert (found["crash"][0]["results"], found["crash"][0]["output"]) == (7, ["said"])
+
+
+def test_the_classifier_benchmark_times_both_jobs_on_both_sides(tmp_path):
+    from bench import classifiers
+
+    classifiers.main(["2x4"], ["cldnn"], rounds=1, out=tmp_path / "out.json")
+    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [(row["job"], *row["examples_per_second"]) for row in rows] == [
+        ("evaluate", "rffm", "peer"),
+        ("train", "rffm", "peer"),
+    ]
