@@ -5,9 +5,9 @@
 
 namespace {
 
-constexpr Index kBlockTiles = 8 * kTileRows;
+constexpr Index kBlockTiles = 8 * kTileRows, kBlockChannels = 8;
 
-// x is (lines, height, length, channels), the filters (height, taps, channels, outputs), y (lines, length, outputs).
+// x is (lines, height, length, channels), the weight (outputs, channels, height, taps), y (lines, length, outputs).
 struct Shape {
   Index lines, height, length, channels, taps, outputs;
 };
@@ -83,19 +83,31 @@ struct Convolution : Shape {
     });
   }
 
-  void forward(const float* x, const float* filters, const float* bias, float* y, Index line_stride) const {
+  // Shares out the channels. body(first, count, filters) gets room for their part of the weight, transposed.
+  template <class Body>
+  void each_channel_block(Body body) const {
+    static thread_local Scratch scratch;
+    const Stack filters(scratch, 1, kBlockChannels * height * taps, outputs);
+#pragma omp for
+    for (Index c = 0; c < channels; c += kBlockChannels) body(c, std::min(kBlockChannels, channels - c), filters);
+  }
+
+  void forward(const float* x, const float* weight, const float* bias, float* y, Index line_stride) const {
     static thread_local Scratch scratch[3];
     const Stack weights(scratch[0], kPoints * height, channels, outputs);
 #pragma omp parallel
     {
-#pragma omp for collapse(2)
-      for (Index h = 0; h < height; ++h)
-        for (Index c = 0; c < channels; ++c)
+      each_channel_block([&](Index first, Index count, const Stack& filters) {
+        transpose(
+            outputs, count * height * taps, [&](Index o) { return weight + (o * channels + first) * height * taps; },
+            [&](Index column) { return filters.at(0, column); });
+        for (Index i = 0; i < count * height; ++i)
           each_vector(outputs, [&](Index o, auto n) {
             transform<false>(
-                kMethod.taps, [&](Index k) { return load(filters + ((h * taps + k) * channels + c) * outputs + o, n); },
-                [&](Index p, Vec v) { store(weights.at(h * kPoints + p, c) + o, v); });
+                kMethod.taps, [&](Index k) { return load(filters.at(0, i * taps + k) + o, n); },
+                [&](Index p, Vec v) { store(weights.at(i % height * kPoints + p, first + i / height) + o, v); });
           });
+      });
       const Stack inputs(scratch[1], kPoints, step, channels), sums(scratch[2], kPoints, step, outputs);
 #pragma omp for schedule(dynamic, 2)
       for (Index first = 0; first < tiles; first += step) {
@@ -112,7 +124,7 @@ struct Convolution : Shape {
   }
 
   // Each thread sums a fixed share of the tiles, so the result has the same bits on every run.
-  void filter_gradient(const float* dy, const float* x, float* dfilters) const {
+  void weight_gradient(const float* dy, const float* x, float* dweight) const {
     static thread_local Scratch scratch[3];
     std::vector<const Stack*> shares(omp_get_max_threads());
 #pragma omp parallel
@@ -133,19 +145,21 @@ struct Convolution : Shape {
         }
       }
       const Index threads = omp_get_num_threads();
-#pragma omp for collapse(2)
-      for (Index h = 0; h < height; ++h)
-        for (Index c = 0; c < channels; ++c)
-          each_vector(outputs, [&](Index o, auto n) {
+      each_channel_block([&](Index first, Index count, const Stack& filters) {
+        for (Index i = 0; i < count * height; ++i)
+          for (Index o = 0; o < outputs; o += kLanes) {
             auto total = [&](Index p) {
               Vec sum{};
-              for (Index i = 0; i < threads; ++i) sum += load(shares[i]->at(h * kPoints + p, c) + o);
+              for (Index t = 0; t < threads; ++t)
+                sum += load(shares[t]->at(i % height * kPoints + p, first + i / height) + o);
               return sum;
             };
-            transform<true>(kMethod.taps, total, [&](Index k, Vec v) {
-              store(dfilters + ((h * taps + k) * channels + c) * outputs + o, v, n);
-            });
-          });
+            transform<true>(kMethod.taps, total, [&](Index k, Vec v) { store(filters.at(0, i * taps + k) + o, v); });
+          }
+        transpose(
+            count * height * taps, outputs, [&](Index column) { return filters.at(0, column); },
+            [&](Index o) { return dweight + (o * channels + first) * height * taps; });
+      });
     }
   }
 };
@@ -157,13 +171,13 @@ void with_method(const Shape& shape, Body body) {
 
 }  // namespace
 
-// Each of `banks` of filters gives one row of y, which is (lines, banks, length, outputs). The bias may be null.
-EXPORT void convolve(const float* x, const float* filters, const float* bias, float* y, const Shape& s, Index banks) {
+// Each of `banks` weights gives one row of y, which is (lines, banks, length, outputs). The bias may be null.
+EXPORT void convolve(const float* x, const float* weight, const float* bias, float* y, const Shape& s, Index banks) {
   const Index bank = s.height * s.taps * s.channels * s.outputs, row = s.length * s.outputs;
   for (Index i = 0; i < banks; ++i)
-    with_method(s, [=](const auto& method) { method.forward(x, filters + i * bank, bias, y + i * row, banks * row); });
+    with_method(s, [=](const auto& method) { method.forward(x, weight + i * bank, bias, y + i * row, banks * row); });
 }
 
-EXPORT void convolve_filter_gradient(const float* dy, const float* x, float* dfilters, const Shape& shape) {
-  with_method(shape, [=](const auto& method) { method.filter_gradient(dy, x, dfilters); });
+EXPORT void convolve_weight_gradient(const float* dy, const float* x, float* dweight, const Shape& shape) {
+  with_method(shape, [=](const auto& method) { method.weight_gradient(dy, x, dweight); });
 }

@@ -1,30 +1,25 @@
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from rffm_kernels.arena import empty
 from rffm_kernels.cpu import call
 
 
-def _shape(x: Tensor, height: int, taps: int, outputs: int) -> list[int]:
+def _shape(x: Tensor, weight_shape: Sequence[int]) -> list[int]:
     """The Shape of convolve.cpp."""
-    batch, rows, length, channels = x.shape
+    (batch, rows, length, _), (outputs, channels, height, taps) = x.shape, weight_shape
     return [batch * rows // height, height, length, channels, taps, outputs]
 
 
 def convolve_forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> None:
-    outputs, _, height, taps = weight.shape
-    filters = weight.permute(2, 3, 1, 0).contiguous()
-    call("convolve", x, filters, bias, y, _shape(x, height, taps, outputs), 1, writes=[y])
+    call("convolve", x, weight, bias, y, _shape(x, weight.shape), 1, writes=[y])
 
 
 def convolve_input_gradient(dy: Tensor, weight: Tensor, dx: Tensor) -> None:
-    """A convolution too, with the taps reversed, and a bank of filters for each row of x."""
-    _, channels, height, taps = weight.shape
-    filters = weight.permute(2, 3, 0, 1).contiguous().flip(1)
-    call("convolve", dy, filters, None, dx, _shape(dy, 1, taps, channels), height, writes=[dx])
+    """A convolution too, from outputs to channels with the taps reversed, and with a weight for each row of x."""
+    banks = weight.permute(2, 1, 0, 3).flip(3).unsqueeze(3).contiguous()
+    call("convolve", dy, banks, None, dx, _shape(dy, banks.shape[1:]), len(banks), writes=[dx])
 
 
 def convolve_weight_gradient(dy: Tensor, x: Tensor, weight: Tensor, dweight: Tensor) -> None:
-    outputs, channels, height, taps = weight.shape
-    dfilters = empty(weight, (height, taps, channels, outputs))
-    call("convolve_filter_gradient", dy, x, dfilters, _shape(x, height, taps, outputs), writes=[dfilters])
-    dweight.copy_(dfilters.permute(3, 2, 0, 1))
+    call("convolve_weight_gradient", dy, x, dweight, _shape(x, weight.shape), writes=[dweight])

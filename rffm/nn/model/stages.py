@@ -13,9 +13,9 @@ from rffm.nn.layers.batch_norm import BatchNorm2d
 from rffm.nn.model.stock import is_stock, suits_kernels
 
 # In a smaller batch, rearranging the weights costs more than the kernels save.
-FEWEST_SAMPLES = 1024  # for a convolution, over all examples
-FEWEST_EXAMPLES = 16  # for a linear layer
-WIDEST_GRU = 128  # beyond it the products dominate, and torch's are as good
+FEWEST_SAMPLES = 256  # for a convolution, over all examples
+FEWEST_EXAMPLES = 16  # for a linear layer in eval mode; in training, the arena always pays for its gradient
+WIDEST_GRU = 256  # the kernel keeps a copy of the weight's gradient for every dozen examples
 
 
 def convolution_stage(x: Tensor, conv: nn.Conv2d, relu: nn.Module, norm: nn.BatchNorm2d) -> Tensor:
@@ -54,7 +54,8 @@ def recurrent_stage(first: Tensor, second: Tensor, flatten: nn.Module, gru: nn.G
 def dense_stage(x: Tensor, flatten: nn.Module, dense: nn.Linear, relu: nn.Module, norm: nn.Module) -> Tensor:
     """`norm(relu(dense(flatten(x))))`."""
     x = flatten(_usual_layout(x))
-    if not (suits_kernels(x, FEWEST_EXAMPLES * x.shape[-1]) and is_stock(dense, nn.Linear) and dense.bias is not None):
+    fewest = 1 if dense.training else FEWEST_EXAMPLES
+    if not (suits_kernels(x, fewest * x.shape[-1]) and is_stock(dense, nn.Linear) and dense.bias is not None):
         return norm(relu(dense(x)))
     return norm(relu(ops.project(x, [dense.weight], "cpu")[0] + dense.bias))
 

@@ -56,12 +56,12 @@ def test_the_kernels_run_both_ways_at_an_ordinary_size(name, monkeypatch):
     called, library = set(), cpu._library
     monkeypatch.setattr(cpu, "_library", Library())
     build_model(name, 64, 3)(torch.randn(16, 1, 2, 64)).sum().backward()
-    assert called >= {"convolve", "convolve_filter_gradient", "relu_moments", "relu_norm_backward", "project_backward"}
+    assert called >= {"convolve", "convolve_weight_gradient", "relu_moments", "relu_norm_backward", "project_backward"}
     assert ("gru_backward" in called) == (name == "CLDNN")
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(("samples", "fewest"), [(1, 2), (6, 2), (37, 2), (6, 1024)])
+@pytest.mark.parametrize(("samples", "fewest"), [(1, 2), (6, 2), (37, 2), (6, 256)])
 def test_logits_gradients_and_statistics_of_strided_input(name, samples, fewest, training, monkeypatch):
     def canonical(layer, inputs, output):  # torch's BatchNorm misreads some strides of a gradient of one sample
         output.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
