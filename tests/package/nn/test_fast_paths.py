@@ -35,6 +35,9 @@ def pair(name, samples=6):
         if x.dim() == 1:
             x.uniform_(0.5, 1.5) if key.endswith("running_var") else x.uniform_(-1, 1)
     peer.load_state_dict(model.state_dict())
+    for layer in *model.children(), *peer.children():
+        if isinstance(layer, nn.BatchNorm1d):
+            layer.eps = 0.1  # over a few examples some units barely vary, which would magnify any rounding
     return model.eval(), peer.eval()
 
 
