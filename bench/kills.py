@@ -64,10 +64,10 @@ def kill_once(config: rffm.Config, run: Path, data: list[Path], moment: str, cha
 
 
 def compare(config: rffm.Config, folder: Path, data: list[Path], kills: int, seed: int) -> dict[str, object]:
-    broken, unbroken, chance, landed, in_saves = folder / "broken", folder / "unbroken", random.Random(seed), 0, 0
+    broken, unbroken, chance, landed, torn = folder / "broken", folder / "unbroken", random.Random(seed), 0, set()
     for number in range(kills):
         landed += kill_once(config, broken, data, ("save", "training", "start")[number % 3], chance)
-        in_saves += any(broken.glob(f"checkpoints/*{PARTIAL}"))
+        torn.update(broken.glob(f"checkpoints/*{PARTIAL}"))  # each save has a name of its own
     for run in broken, unbroken:
         (process := forks().Process(target=pretrain, args=(config, run, data, True))).start()
         process.join()
@@ -75,7 +75,7 @@ def compare(config: rffm.Config, folder: Path, data: list[Path], kills: int, see
     rows = [
         [(x["step"], x.get("loss"), x.get("validation_loss")) for x in read_metrics(run)] for run in (broken, unbroken)
     ]
-    return {"kills": landed, "in_saves": in_saves, "same_bits": last[0] == last[1], "same_metrics": rows[0] == rows[1]}
+    return {"kills": landed, "in_saves": len(torn), "same_bits": last[0] == last[1], "same_metrics": rows[0] == rows[1]}
 
 
 def main(

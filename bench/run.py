@@ -3,8 +3,9 @@
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 from unittest import mock
 
 import typer
@@ -13,11 +14,12 @@ import rffm
 from bench.harness import save
 from bench.loading import private_megabytes
 from rffm.data import open_data
+from rffm.data.batches import MOST_STEPS_AT_ONCE
 from rffm.pretrain import pretrain
 from rffm.pretrain.trainer import Trainer
 from rffm.runtime import Runtime
 
-TURN = 8  # steps: as many as one call of the generator serves
+TURN = MOST_STEPS_AT_ONCE  # steps, so that every turn has its share of making batches
 LEAST_SHARE, MOST_GROWTH_MB = 0.95, 8
 
 Data = Annotated[list[Path] | None, typer.Argument(help="Recordings. With none, signals are generated.")]
@@ -26,7 +28,7 @@ Out = Annotated[Path | None, typer.Option(help="A JSON file for the results.")]
 app = typer.Typer(add_completion=False)
 
 
-def run_with(config: rffm.Config, data: list[Path], after_step: Any) -> None:
+def run_with(config: rffm.Config, data: list[Path], after_step: Callable[[int], None]) -> None:
     """The real run, with a call after each of its steps."""
     advance = Trainer.advance
 

@@ -24,8 +24,8 @@ from rffm.data.windows import DRAWS, Generated, Recorded, Windows, seeds_of
 from rffm.errors import ConfigError, RecordingError, RffmError
 
 CPU = torch.device("cpu")
-STEPS_AHEAD = 2
-GENERATED_AT_ONCE = 1 << 18  # samples
+READS_AHEAD = 2
+SAMPLES_AT_ONCE, MOST_STEPS_AT_ONCE = 1 << 19, 16  # for a small batch, most of the time is the ops' fixed cost
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,10 @@ class Batches:
     def over(
         self, steps: Iterable[int], device: torch.device | str = CPU, examples: slice = slice(None)
     ) -> Generator[PatchBatch, None, None]:
-        """The same for many steps, while a thread reads ahead."""
+        """The same for many steps, while a thread reads ahead. Small batches are made several steps at a time."""
         pending: deque[tuple[list[int], Future[tuple[Windows, Tensor]]]] = deque()
-        device, together = torch.device(device), self._steps_at_once()
+        device, samples = torch.device(device), self.config.data.batch_size * self.source.size
+        together = max(1, min(MOST_STEPS_AT_ONCE, SAMPLES_AT_ONCE // samples))
 
         def finish() -> Iterator[PatchBatch]:
             wanted, fetched = pending.popleft()
@@ -56,7 +57,7 @@ class Batches:
             for group, wanted in itertools.groupby(steps, lambda step: step // together):
                 members = range(group * together, (group + 1) * together)  # the same wherever a run resumes
                 pending.append((list(wanted), reader.submit(self._fetch, members, device, examples)))
-                if len(pending) > STEPS_AHEAD:
+                if len(pending) > READS_AHEAD:
                     yield from finish()
             while pending:
                 yield from finish()
@@ -64,11 +65,6 @@ class Batches:
     def origins(self, step: int) -> list[dict[str, Any]]:
         """For each example of a step, its file and first sample, or the seed that generates it."""
         return self.source.origins(self._draws(step)[:, -DRAWS:])
-
-    def _steps_at_once(self) -> int:
-        """Generating takes hundreds of ops, whose fixed cost is half of the time for a small batch."""
-        samples = self.config.data.batch_size * self.source.size
-        return max(1, min(8, GENERATED_AT_ONCE // samples)) if isinstance(self.source, Generated) else 1
 
     def _draws(self, step: int) -> np.ndarray:
         if step < 0:

@@ -21,7 +21,7 @@ from rffm.recordings.limits import OPEN_FILES
 
 DRAWS = 3
 MOST_MAPPED_SAMPLES = 1 << 29  # maps are quickest for a corpus that stays cached and open, and slowest for any other
-HASHED_SAMPLES, PROBES, SHORTEST_PROBE = 1 << 25, 8, 256
+HASHED_SAMPLES, HASHED_STRETCHES = 1 << 25, 1 << 13  # shared among the recordings: a cold disk seeks for each stretch
 
 
 class Windows(NamedTuple):
@@ -70,8 +70,8 @@ class Recorded:
         spans: dict[Recording, list[Span]] = {}
         for span in self.spans:
             spans.setdefault(span.recording, []).append(span)
-        probe = max(SHORTEST_PROBE, HASHED_SAMPLES // (PROBES * len(spans)))
-        return [(f"{x.path.name} {x.part}".strip(), _hash(x, its, probe)) for x, its in spans.items()]
+        samples, stretches = max(512, HASHED_SAMPLES // len(spans)), min(8, max(2, HASHED_STRETCHES // len(spans)))
+        return [(f"{x.path.name} {x.part}".strip(), _hash(x, its, samples, stretches)) for x, its in spans.items()]
 
     def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
         """Where each window is from, with its start in samples. It reads nothing."""
@@ -117,15 +117,15 @@ class Recorded:
         return elements.sub_(_midpoint(self._carrier)) if self._carrier.kind == "u" else elements
 
 
-def _hash(recording: Recording, spans: list[Span], probe: int) -> str:
+def _hash(recording: Recording, spans: list[Span], samples: int, stretches: int) -> str:
     digest = hashlib.sha256(recording.datatype.name.encode())
     for _, start, length, metadata, weight, bandwidths, examples in spans:
         digest.update(np.array([start, length, weight, *metadata], np.float64).tobytes())
         digest.update(np.array(bandwidths.rows if bandwidths else [], np.float64).tobytes())
         digest.update(b"" if examples is None else examples.tobytes())
-    stretch = np.empty((min(probe, -(-len(recording) // PROBES)), 2), recording.datatype.component)
-    for i in range(PROBES):
-        recording.copy_stored(stretch, i * (len(recording) - len(stretch)) // (PROBES - 1))
+    stretch = np.empty((-(-min(samples, len(recording)) // stretches), 2), recording.datatype.component)
+    for i in range(stretches):
+        recording.copy_stored(stretch, i * (len(recording) - len(stretch)) // (stretches - 1))
         digest.update(stretch.data)
     return digest.hexdigest()[:16]
 

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -104,7 +105,9 @@ class Ranks:
             yield
         except RuntimeError as error:
             self._lost = True
-            reason = str(error).strip().splitlines()[0]
+            reason = re.sub(r"^\[.*?\] ", "", str(error).strip()).partition(". ")[
+                0
+            ]  # less gloo's source line and advice
             raise LostRankError(f"rank {self.rank} has lost another rank ({reason:.200})") from error
 
     @functools.cached_property

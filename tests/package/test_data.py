@@ -61,8 +61,10 @@ def test_an_example_depends_only_on_seed_step_and_place(recorded, tmp_path):
 
 
 @pytest.mark.parametrize("examples", [slice(None), slice(1, 3)])
-def test_steps_that_are_generated_together_are_those_generated_alone(examples):
-    training, steps = open_data([], toy_config())[0], [6, 7, 8, 9, 30, 2]
+@pytest.mark.parametrize("recorded", [False, True])
+def test_steps_that_are_made_together_are_those_made_alone(examples, recorded, tmp_path):
+    paths = write_noise(tmp_path, [500, 20, 9]) if recorded else []
+    training, steps = open_data(paths, toy_config())[0], [14, 15, 16, 17, 90, 2]
     for step, batch in zip(steps, training.over(steps, examples=examples), strict=True):
         alone = training.at(step, examples=examples)
         assert_close((batch.patches, batch.valid_tokens), (alone.patches, alone.valid_tokens))
