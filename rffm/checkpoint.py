@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +52,8 @@ def sync(path: Path) -> None:
 def write_stored(path: str | Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     """Write tensors and a JSON header, to which it adds `format` and `checksum`."""
     dense = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
+    owners = Counter(x.untyped_storage().data_ptr() for x in dense.values())  # safetensors refuses tied tensors
+    dense = {name: x.clone() if owners[x.untyped_storage().data_ptr()] > 1 else x for name, x in dense.items()}
     header = json.loads(json.dumps({**header, "format": FORMAT_VERSION}))  # as a reader will see it
     with atomically(Path(path)) as partial:
         save_file(dense, partial, {"rffm": json.dumps({**header, "checksum": _checksum(header, dense)})})

@@ -2,9 +2,10 @@
 
 import datetime
 import time
+from collections.abc import Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 from rffm.pretrain.meter import Rates
 
@@ -23,11 +24,15 @@ class Output(Console):
 class Display(Progress):
     def __init__(self, steps: int, quiet: bool) -> None:
         console = Output(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        columns = BarColumn(None), MofNCompleteColumn(), TextColumn("{task.description}")
+        columns = BarColumn(60), MofNCompleteColumn()
         hidden = quiet or not console.is_interactive
         super().__init__(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2)
         self._steps, self._bar = steps, self.add_task("starting", total=steps)
         self._last_line = -float("inf")
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield self.make_tasks_table(self.tasks)
+        yield from (task.description for task in self.tasks)  # on a line of its own, to fit in 80 columns
 
     def say(self, text: str, step: int | None = None) -> None:
         self.console.print(text if step is None else f"step {step}/{self._steps}  {text}")
@@ -38,8 +43,9 @@ class Display(Progress):
             left = datetime.timedelta(seconds=round((self._steps - step) / rates.steps_per_second))
             speeds = f"{_short(rates.tokens_per_second)} tokens/s  {_short(rates.samples_per_second)} samples/s"
             text += f"  {speeds}  {_short(rates.flops_per_second)} FLOP/s  {left} left"
-        self.update(self._bar, completed=step, description=text)
-        if self.disable and (step == self._steps or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES):
+        if not self.disable:
+            self.update(self._bar, completed=step, description=text)
+        elif step == self._steps or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.say(text, step)
 

@@ -14,6 +14,7 @@ from rffm.pretrain.metrics import Metrics, wants_tensorboard
 from rffm.pretrain.schedule import last_before_decay
 from rffm.pretrain.trainer import Trainer
 from rffm.pretrain.validation import Validation
+from rffm_kernels.arena import trim_heap
 
 
 class Keeper:
@@ -101,6 +102,8 @@ class Keeper:
         try:
             sync(self.metrics.path)  # no checkpoint is ahead of its rows, even after a power cut
             write_stored(path, checkpoint.tensors, checkpoint.header)
+            checkpoint.tensors.clear()
+            trim_heap()  # or the copy's pages stay with the process
             self.display.say(f"saved {path}", checkpoint.step)
             for other in checkpoints(self.run):
                 if step_of(other) in old:

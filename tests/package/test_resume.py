@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gc
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import torch
 
 import rffm
 from bench import kills
+from bench.run import run_with
 from rffm import checkpoint
 from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint, read_stored, step_of, write_stored
 from rffm.errors import DamagedError, Interrupted
@@ -167,6 +169,7 @@ def test_no_damaged_checkpoint_is_removed(steps, tmp_path, unbroken, caplog):
 
 def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
     tensors = {"half": torch.ones(2, 3).bfloat16().T, "flag": torch.tensor(True), "none": torch.ones(0)}
+    tensors["tied"] = tensors["flag"]
     write_stored(path := tmp_path / "new" / "a.safetensors", tensors, {"classes": ("AM", "FM"), 1: 2})
     header, found = read_stored(path)
     assert header == {"classes": ["AM", "FM"], "1": 2, "format": 1}
@@ -286,6 +289,26 @@ def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(fcntl, "flock", flock)
     assert pretrain(short(train__steps=1), tmp_path, quiet=True).checkpoint.exists()
     assert "without locks" in caplog.text
+
+
+def test_a_run_holds_no_more_objects_late_than_early():
+    """`python -m bench.run memory` counts bytes, over 5,000 steps."""
+    counts = []
+
+    def count(step):
+        if step in (150, 470):  # at the same point of every cadence
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+
+    config = short(
+        train__steps=470,
+        train__decay_share=0,
+        train__checkpoint_every=80,
+        train__validate_every=80,
+        train__tensorboard="auto",
+    )
+    run_with(config, [], count)
+    assert counts[1] - counts[0] < 160  # half an object a step
 
 
 def test_tensorboard_has_each_step_once(tmp_path):
