@@ -1,10 +1,10 @@
 """Whether pretraining pays: python -m bench.transfer --help."""
 
 import itertools
+import math
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ import pandas as pd
 import typer
 
 import rffm
-from bench.harness import CPU, in_turn, save
+from bench.harness import CPU, save
 from bench.tasks import Devices, Modulations, nearest_spectrum
 from rffm.apply import Classifier, finetune, train_classifier
 from rffm.apply.recipe import FEWEST_STEPS
@@ -46,9 +46,12 @@ def methods(task: Task, seed: int, folder: Path, overrides: list[str]) -> dict[s
 
 
 def steps_in_equal_time(found: dict[str, Method], data: Dataset, steps: int) -> dict[str, int]:
-    """For each method, as many as take the time of `steps` steps of fine-tuning. What a start costs is left out."""
-    calls = {(name, n): partial(method, data, n) for name, method in found.items() for n in (2, 22)}
-    times = {key: min(spent) for key, spent in in_turn(calls, 0, rounds=3).items()}
+    """For each method, as many as take the processor time of `steps` steps of fine-tuning, less what a start costs."""
+    times: dict[tuple[str, int], float] = {}
+    for _, name, count in itertools.product(range(3), found, (2, 22)):
+        started = time.process_time()
+        found[name](data, count)
+        times[name, count] = min(time.process_time() - started, times.get((name, count), math.inf))
     seconds = {name: times[name, 22] - times[name, 2] for name in found}
     return {name: round(steps * seconds[OURS] / seconds[name]) for name in found} | {"from scratch": steps}
 
@@ -60,10 +63,10 @@ def compare(task: Task, seeds: int, counts: list[int], steps: int, overrides: li
             found, test = methods(task, seed, Path(folder), overrides), task.test(seed)
             budget = budget or steps_in_equal_time(found, task.labelled(counts[0], seed), steps)
             for count, name in itertools.product(counts, [*found, NEIGHBOUR]):
-                data, started = task.labelled(count, seed), time.perf_counter()
+                data, started = task.labelled(count, seed), time.process_time()
                 classifier = found[name](data, budget[name]) if name in found else None
                 row = {"method": name, "labels": count, "seed": seed, "steps": budget.get(name, 0)}
-                row["seconds"] = round(time.perf_counter() - started, 1)
+                row["processor_seconds"] = round(time.process_time() - started, 1)
                 if classifier:
                     right = evaluate(classifier, test, task.encoder).ranks == 0
                 else:

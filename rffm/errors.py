@@ -1,5 +1,8 @@
 """Every error that a user can cause."""
 
+from collections.abc import Collection
+from itertools import islice
+from numbers import Integral, Real
 from typing import Literal
 
 Stage = Literal["input", "parameters", "forward", "gradients", "update"]
@@ -41,3 +44,49 @@ class NonFiniteError(RffmError):
 
 class Interrupted(SystemExit):
     """A run has saved and stopped on a signal. Its code is 128 plus the signal's number, as a shell's would be."""
+
+
+# Each of these is also the built-in error that a program written for rfml catches.
+
+
+class ArgumentError(RffmError, ValueError):
+    """An argument has a value or a shape that cannot be used."""
+
+
+class UnknownLabelError(RffmError, KeyError):
+    """A label, or a class index, is not among an encoder's."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError's puts the message in quotes
+
+
+class InputError(ArgumentError, RuntimeError):
+    """A model was given something other than a batch of its examples."""
+
+
+class WeightsError(RffmError, RuntimeError):
+    """Weights cannot be saved or loaded. The model and the file are as they were."""
+
+
+class WeightsNotFoundError(WeightsError, FileNotFoundError):
+    """There is no such file of weights."""
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ArgumentError(f"{name} must be a whole number of 1 or more, not {value!r}")
+
+
+def check_share(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ArgumentError(f"{name} must be above 0 and below 1, not {value!r}")
+
+
+def check_seed(seed: object) -> None:
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**64):
+        raise ArgumentError(f"seed must be None, or a whole number from 0 to 2**64 - 1, not {seed!r}")
+
+
+def listed(items: Collection[object], most: int = 30) -> str:
+    """For a message."""
+    return ", ".join(map(str, islice(items, most))) + (f" and {len(items) - most:,} more" if len(items) > most else "")

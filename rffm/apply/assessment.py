@@ -7,8 +7,8 @@ from rffm.apply.outputs import new_folder
 from rffm.data.classes import Labels
 from rffm.data.columns import FILE, SAMPLE_RATE
 from rffm.data.dataset import Dataset
-from rffm.data.errors import UnknownLabelError, listed
 from rffm.data.labelled import load_labelled
+from rffm.errors import UnknownLabelError, listed
 from rffm.nn.eval import Evaluation, evaluate
 from rffm.report.classifier import draw_accuracy, draw_confusion
 

@@ -14,8 +14,7 @@ from rffm.checkpoint import Checkpoint, load_pretrained, open_checkpoint, read_s
 from rffm.config import ModelConfig, registered, validate
 from rffm.config.schema import Count, Section
 from rffm.data.encoder import Encoder
-from rffm.data.errors import listed
-from rffm.errors import RecordingError, RffmError
+from rffm.errors import RecordingError, RffmError, listed
 from rffm.models import MODELS
 from rffm.nn.layers.batch_norm import BatchNorm1d
 from rffm.nn.model import Model, build_model

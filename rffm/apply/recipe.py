@@ -21,7 +21,7 @@ FEWEST_STEPS, FEWEST_PASSES = 1000, 10
 BATCH_SIZES = 24, 512
 ROUNDS = 5  # the listeners hear of each as an epoch
 WARMUP_SHARE = 0.1
-LEARNING_RATES = {"backbone": 1.5e-3, "probe": 1e-2, "cnn": 1e-3, "cldnn": 3e-3}
+LEARNING_RATES = {"backbone": 1.5e-3, "probe": 1e-2, "cnn": 2e-3, "cldnn": 3e-3}
 
 
 class Recipe(StandardTrainingStrategy):

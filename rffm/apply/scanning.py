@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rffm.data.errors import check_count, listed
-from rffm.errors import NonFiniteError, RecordingError
+from rffm.errors import NonFiniteError, RecordingError, check_count, listed
 from rffm.nn.model import Model
 from rffm.recordings import Recording, RecordingWarning, find_recordings
 

@@ -15,9 +15,8 @@ from rffm.config.classifier import ClassifierConfig, classifier_config
 from rffm.data.columns import SAMPLE_RATE
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, listed
 from rffm.data.labelled import WINDOW, load_labelled
-from rffm.errors import ConfigError
+from rffm.errors import ArgumentError, ConfigError, listed
 from rffm.nn.eval import evaluate
 from rffm.nn.train import ProgressTrainingListener
 from rffm.runtime import out_of_memory_named

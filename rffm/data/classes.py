@@ -6,8 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
-from rffm.data.errors import ArgumentError, listed
-from rffm.errors import RecordingError
+from rffm.errors import ArgumentError, RecordingError, listed
 from rffm.recordings import Recording, RecordingWarning, find_recordings
 from rffm.recordings.finding import captures_in, survey
 from rffm.recordings.sigmf_metadata import tidy

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import pandas as pd
 
-from rffm.data.errors import ArgumentError, listed
+from rffm.errors import ArgumentError, listed
 
 RAILS = ["I", "Q"]
 MODULATION, LABEL, SNR = "Modulation", "Label", "SNR"

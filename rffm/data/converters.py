@@ -4,8 +4,8 @@ from pathlib import Path
 
 from rffm.data.columns import MODULATION, RAILS, SNR
 from rffm.data.dataset import Dataset
-from rffm.data.errors import ArgumentError, listed
 from rffm.data.labelled import load_labelled
+from rffm.errors import ArgumentError, listed
 from rffm.recordings import radioml2018
 
 # 2016's classes are in rfml's order, which weights that it trained depend on.

@@ -11,10 +11,9 @@ from torch.utils.data import TensorDataset
 
 from rffm.data.columns import MODULATION, ORIGIN, RAILS, column_of, has_origin
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_seed, check_share
 from rffm.data.holdout import hold_out
 from rffm.data.stored import Stored, cells
-from rffm.errors import NonFiniteError
+from rffm.errors import ArgumentError, NonFiniteError, check_seed, check_share
 
 Mask = pd.Series | np.ndarray | Sequence[bool]  # True keeps a row
 BLOCK_ROWS = 4096

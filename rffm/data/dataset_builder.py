@@ -8,7 +8,7 @@ import numpy as np
 
 from rffm.data.columns import RAILS
 from rffm.data.dataset import Dataset
-from rffm.data.errors import ArgumentError, check_count, listed
+from rffm.errors import ArgumentError, check_count, listed
 
 
 class DatasetBuilder:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rffm.data.errors import ArgumentError, UnknownLabelError, listed
+from rffm.errors import ArgumentError, UnknownLabelError, listed
 
 
 class Encoder:

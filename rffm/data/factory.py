@@ -6,7 +6,7 @@ from rffm.data.columns import MODULATION, SNR
 from rffm.data.converters import CLASSES, load_radioml
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_share, listed
+from rffm.errors import ArgumentError, check_share, listed
 
 
 def build_dataset(

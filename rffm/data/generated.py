@@ -9,7 +9,7 @@ from rffm.config.impairments import CHANNEL, Impairments
 from rffm.data.columns import MODULATION, SNR
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_count
+from rffm.errors import ArgumentError, check_count
 from rffm.signals import RADIOML_2016
 from rffm.signals.labelled import Recipe
 

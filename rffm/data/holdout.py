@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from rffm.data.columns import CLIP, LABEL, MODULATION, OFFSET, RECORDING, column_of, has_origin
-from rffm.data.errors import ArgumentError, listed
+from rffm.errors import ArgumentError, listed
 from rffm.recordings import RecordingWarning
 
 

@@ -12,9 +12,8 @@ from rffm.data.clips import LENGTH, SOURCE, clips_of
 from rffm.data.columns import CLIP, FILE, LABEL, MODULATION, OFFSET, RAILS, RECORDING, SAMPLE_RATE, SNR
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_count, listed
 from rffm.data.stored import Stored, StoredDtype
-from rffm.errors import RecordingError
+from rffm.errors import ArgumentError, RecordingError, check_count, listed
 from rffm.recordings import Recording, RecordingWarning
 
 WINDOW = 1024  # the longest that is chosen unasked

@@ -12,7 +12,7 @@ from pandas.api.extensions import ExtensionArray, ExtensionDtype, ExtensionScala
 from pandas.api.indexers import check_array_indexer
 from pandas.api.types import is_integer
 
-from rffm.data.errors import ArgumentError
+from rffm.errors import ArgumentError
 from rffm.recordings import Recording
 from rffm.recordings.gathering import gather
 

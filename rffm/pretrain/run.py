@@ -3,16 +3,14 @@
 import contextlib
 import signal
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-import torch
 
 from rffm.checkpoint import checkpoint_path
 from rffm.config import Config
 from rffm.data import open_data, with_paths
-from rffm.errors import Interrupted, LostRankError, NonFiniteError, RecordingError, RffmError
+from rffm.errors import Interrupted, LostRankError, NonFiniteError, RecordingError
 from rffm.objectives import Task
 from rffm.optim import StepResult
 from rffm.pretrain.display import Display
@@ -24,6 +22,9 @@ from rffm.pretrain.ranks import Ranks, join_ranks
 from rffm.pretrain.signals import Signals
 from rffm.pretrain.trainer import Trainer
 from rffm.pretrain.validation import Validation, Validator
+from rffm.runtime import out_of_memory_named
+
+LESS_MEMORY = "lower train.micro_batch_tokens or data.batch_size, set model.recompute, or take a smaller model"
 
 
 class Outcome(NamedTuple):
@@ -46,7 +47,7 @@ def pretrain(
     """
     config = with_paths(config, [data] if isinstance(data, str | Path) else data)  # so that the run records them
     ranks = join_ranks()
-    with contextlib.closing(Signals()) as signals, ranks.failing_together(), _out_of_memory_named():
+    with contextlib.closing(Signals()) as signals, ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
         run = Run(config, Path(out), ranks, Display(config.train.steps, quiet or ranks.rank > 0), signals)
         with contextlib.ExitStack() as cleanup:
             run.begin(cleanup, [allow] if isinstance(allow, str) else allow)
@@ -75,7 +76,7 @@ class Run:
 
     def complete(self) -> Outcome:
         try:
-            with self.ranks.failing_together(), _out_of_memory_named():
+            with self.ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
                 self._loop()
         except NonFiniteError as error:
             leave_artifact(self.path, error, self.trainer, self.training, self.data)
@@ -143,14 +144,3 @@ class Run:
             "validation": self.held_out.source if self.held_out else "none: the share is 0, or the data is too short",
         }
         return "\n".join(f"{name:<11} {text}" for name, text in lines.items())
-
-
-@contextlib.contextmanager
-def _out_of_memory_named() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
-            raise
-        advice = "lower train.micro_batch_tokens or data.batch_size, set model.recompute, or take a smaller model"
-        raise RffmError(f"out of memory: {advice}") from error

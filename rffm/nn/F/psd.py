@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from rffm.data.errors import ArgumentError
+from rffm.errors import ArgumentError
 from rffm.nn.F.signal import as_signal
 
 

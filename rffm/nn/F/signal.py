@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rffm.data.errors import ArgumentError
+from rffm.errors import ArgumentError
 
 
 def as_signal(x: Tensor, more_axes: bool = False) -> Tensor:

@@ -10,8 +10,7 @@ from torch import Tensor
 from rffm.data.columns import RAILS, column_of
 from rffm.data.dataset import Dataset, Mask
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_count
-from rffm.errors import NonFiniteError
+from rffm.errors import ArgumentError, NonFiniteError, check_count
 from rffm.nn.model import Model
 
 

@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from rffm.data.errors import ArgumentError
+from rffm.errors import ArgumentError
 
 
 class Flatten(nn.Module):

@@ -7,8 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from rffm.data.errors import ArgumentError
-from rffm.nn.model.errors import InputError, WeightsError
+from rffm.errors import ArgumentError, InputError, WeightsError
 from rffm.nn.model.weights import File, load_weights, save_weights
 
 VALUES_AT_ONCE = 1 << 18  # of the input, in `outputs`: 1,024 examples of 128 samples

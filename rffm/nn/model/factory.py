@@ -1,4 +1,4 @@
-from rffm.data.errors import ArgumentError
+from rffm.errors import ArgumentError
 from rffm.nn.model.base import Model
 from rffm.nn.model.cldnn import CLDNN
 from rffm.nn.model.cnn import CNN

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
-from rffm.nn.model.errors import WeightsError, WeightsNotFoundError
+from rffm.errors import WeightsError, WeightsNotFoundError
 
 File = str | os.PathLike[str] | BinaryIO
 

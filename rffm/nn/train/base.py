@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError
+from rffm.errors import ArgumentError
 from rffm.nn.model import Model
 from rffm.nn.train.training_listener import TrainingListener
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from rffm.data.errors import ArgumentError, listed
+from rffm.errors import ArgumentError, listed
 from rffm.nn.train.base import TrainingStrategy
 from rffm.nn.train.standard import StandardTrainingStrategy
 

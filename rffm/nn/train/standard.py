@@ -10,8 +10,7 @@ from torch.optim import Adam, Optimizer
 
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.errors import ArgumentError, check_count, check_seed, check_share
-from rffm.errors import NonFiniteError
+from rffm.errors import ArgumentError, NonFiniteError, check_count, check_seed, check_share
 from rffm.nn.eval.evaluation import check_fit, evaluate
 from rffm.nn.model import Model
 from rffm.nn.train.base import TrainingStrategy

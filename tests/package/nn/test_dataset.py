@@ -11,7 +11,7 @@ import torch
 
 import rffm
 from rffm.data import Dataset, DatasetBuilder, Encoder, generate_dataset
-from rffm.data.errors import ArgumentError, UnknownLabelError
+from rffm.errors import ArgumentError, UnknownLabelError
 
 LE = Encoder(["QPSK", "BPSK"], "Modulation")
 IQ = np.ones((2, 4))

@@ -4,7 +4,7 @@ import torch
 
 import rffm
 from rffm.data import Dataset, Encoder
-from rffm.data.errors import ArgumentError, UnknownLabelError
+from rffm.errors import ArgumentError, UnknownLabelError
 from rffm.nn.eval import evaluate
 from rffm.nn.eval.accuracy import compute_accuracy, compute_accuracy_on_cross_sections, compute_topk_accuracy
 from rffm.nn.eval.confusion import compute_confusion

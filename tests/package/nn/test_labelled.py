@@ -12,7 +12,7 @@ import torch
 import rffm
 from rffm.config.impairments import CHANNEL
 from rffm.data import Dataset, build_dataset, converters, generate_dataset, load_labelled
-from rffm.data.errors import ArgumentError
+from rffm.errors import ArgumentError
 from rffm.nn.eval import evaluate
 from rffm.nn.train import build_trainer
 from rffm.recordings import RecordingWarning

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 import rffm
 from rffm.data import Dataset, Encoder
-from rffm.data.errors import ArgumentError, UnknownLabelError
+from rffm.errors import ArgumentError, UnknownLabelError
 from rffm.nn.eval import compute_accuracy, evaluate
 from rffm.nn.model import build_model
 from rffm.nn.train import ProgressTrainingListener
