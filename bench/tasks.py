@@ -36,7 +36,7 @@ class Devices:
         return _windows(self.training, count, np.random.default_rng([seed, 0]))
 
     def test(self, seed: int) -> Dataset:
-        return _windows(self.testing, 250, np.random.default_rng([seed, 1]))
+        return _windows(self.testing, 150, np.random.default_rng([seed, 1]))
 
 
 def _windows(classes: dict[str, list[Recording]], count: int, generator: np.random.Generator) -> Dataset:
@@ -66,7 +66,7 @@ class Modulations:
         return generate_dataset(snrs=self.snrs, count=count // len(self.snrs), length=WINDOW, seed=seed)[0]
 
     def test(self, seed: int) -> Dataset:
-        return generate_dataset(snrs=self.snrs, count=40, length=WINDOW, seed=self._test_seed + seed)[0]
+        return generate_dataset(snrs=self.snrs, count=25, length=WINDOW, seed=self._test_seed + seed)[0]
 
 
 def nearest_spectrum(labelled: Dataset, test: Dataset, encoder: Encoder) -> np.ndarray:

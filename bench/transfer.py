@@ -4,7 +4,7 @@ import itertools
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,23 +23,23 @@ from rffm.report.classifier import draw_accuracy
 
 Task = Devices | Modulations
 Method = Callable[[Dataset, int], Classifier]  # from labelled windows and a number of steps
+Row = dict[str, Any]
 OURS, NEIGHBOUR = "pretrained, fine-tuned", "nearest spectrum"
 
 
-def methods(task: Task, seed: int, folder: Path, overrides: list[str]) -> dict[str, Method]:
+def methods(task: Task, seed: int, run: Path, untrained: Path) -> dict[str, Method]:
     """All with the commands' defaults, except that no label is held out."""
-    pretrain(rffm.load_config("mini", [f"seed={seed}", *overrides]), folder / "run", task.unlabelled, quiet=True)
-    untrained = rffm.load_config("mini", [f"seed={seed}", "train.steps=1", "optimizer.learning_rate=0"])
-    pretrain(untrained, folder / "untrained", quiet=True)
+    settings = rffm.load_config("mini", [f"seed={seed}", "train.steps=1", "optimizer.learning_rate=0"])
+    pretrain(settings, untrained, quiet=True)
 
     def method(train: Callable[..., Classifier], start: Path | str, *more: str) -> Method:
         common = [f"seed={seed}", "data.validation_share=0", *more]
         return lambda data, steps: train(start, (data, task.encoder), None, [*common, f"train.steps={steps}"], True)
 
     return {
-        OURS: method(finetune, folder / "run"),
-        "pretrained, frozen": method(finetune, folder / "run", "model.freeze=true"),
-        "from scratch": method(finetune, folder / "untrained"),
+        OURS: method(finetune, run),
+        "pretrained, frozen": method(finetune, run, "model.freeze=true"),
+        "from scratch": method(finetune, untrained),
         "CNN": method(train_classifier, "cnn"),
         "CLDNN": method(train_classifier, "cldnn"),
     }
@@ -48,19 +48,21 @@ def methods(task: Task, seed: int, folder: Path, overrides: list[str]) -> dict[s
 def steps_in_equal_time(found: dict[str, Method], data: Dataset, steps: int) -> dict[str, int]:
     """For each method, as many as take the processor time of `steps` steps of fine-tuning, less what a start costs."""
     times: dict[tuple[str, int], float] = {}
-    for _, name, count in itertools.product(range(3), found, (2, 22)):
+    for _, name, count in itertools.product(range(2), found, (2, 14)):
         started = time.process_time()
         found[name](data, count)
         times[name, count] = min(time.process_time() - started, times.get((name, count), math.inf))
-    seconds = {name: times[name, 22] - times[name, 2] for name in found}
+    seconds = {name: times[name, 14] - times[name, 2] for name in found}
     return {name: round(steps * seconds[OURS] / seconds[name]) for name in found} | {"from scratch": steps}
 
 
-def compare(task: Task, seeds: int, counts: list[int], steps: int, overrides: list[str]) -> list[dict[str, Any]]:
-    rows, budget = [], {}
+def compare(task: Task, run: Path, seeds: int, counts: list[int], steps: int, only: list[str]) -> Iterator[Row]:
+    """A seed draws the labelled and the test windows, any new weights, and the augmentation."""
+    budget: dict[str, int] = {}
     for seed in range(seeds):
-        with tempfile.TemporaryDirectory() as folder:
-            found, test = methods(task, seed, Path(folder), overrides), task.test(seed)
+        with tempfile.TemporaryDirectory() as untrained:
+            found, test = methods(task, seed, run, Path(untrained)), task.test(seed)
+            found = {name: method for name, method in found.items() if name in (OURS, *(only or found))}
             budget = budget or steps_in_equal_time(found, task.labelled(counts[0], seed), steps)
             for count, name in itertools.product(counts, [*found, NEIGHBOUR]):
                 data, started = task.labelled(count, seed), time.process_time()
@@ -73,8 +75,7 @@ def compare(task: Task, seeds: int, counts: list[int], steps: int, overrides: li
                     right = nearest_spectrum(data, test, task.encoder)
                 row["accuracy"] = float(right.mean())
                 print(*(f"{key} {value}" for key, value in row.items()), sep=", ", flush=True)
-                rows.append(row | {"by": pd.Series(right).groupby(test.df[task.column].to_numpy()).mean().to_dict()})
-    return rows
+                yield row | {"by": pd.Series(right).groupby(test.df[task.column].to_numpy()).mean().to_dict()}
 
 
 def main(
@@ -83,6 +84,12 @@ def main(
     seeds: int = 3,
     labels: Annotated[list[int] | None, typer.Option(help="Labelled windows a class; by default 10 and 100.")] = None,
     steps: Annotated[int, typer.Option(help="Of fine-tuning. The others get as much time.")] = FEWEST_STEPS,
+    only: Annotated[
+        list[str] | None, typer.Option("--against", help="A method to compare with; by default all.")
+    ] = None,
+    runs: Annotated[Path, typer.Option(help="Where each task's pretraining is kept, and reused.")] = Path(
+        "runs/transfer"
+    ),
     validation: Annotated[bool, typer.Option(help="Score on validation data, to choose settings.")] = False,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="For pretraining.")] = None,
     out: Annotated[Path | None, typer.Option(help="A JSON file for the results.")] = None,
@@ -93,8 +100,11 @@ def main(
     tasks |= {"modulations": Modulations(validation)} if modulations else {}
     counts, results = labels or [10, 100], {}
     for name, task in tasks.items():
-        results[name] = compare(task, seeds, counts, steps, overrides or [])
-        save(out, CPU, results)
+        run = runs / (f"{name}-validation" if validation else name)
+        pretrain(rffm.load_config("mini", overrides or []), run, task.unlabelled, quiet=True)
+        for row in compare(task, run, seeds, counts, steps, only or []):
+            results.setdefault(name, []).append(row)
+            save(out, CPU, results)
         table = pd.DataFrame(results[name])
         summary = table.pivot_table("accuracy", "method", "labels", ["mean", "min", "max"], sort=False)
         print(f"\n{name}\n{(100 * summary).round(1)}\n", flush=True)
