@@ -9,12 +9,12 @@ import functools
 import hashlib
 import importlib
 import logging
+import operator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 KERNEL_BACKENDS = {"cuda": "triton", "cpu": "cpu"}  # what `auto` tries first on each kind of device
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TUNED_DEVICES = {"cuda"}
+# On fewer elements than these, calling a C++ kernel takes longer than the few torch calls that it replaces.
+FEWEST_ELEMENTS = {"add_rms_norm": 1 << 15, "project": 1 << 13, "swiglu": 1 << 17}
 
 log = logging.getLogger("rffm_kernels")
 
@@ -107,12 +109,18 @@ def variant_for(op: str, name: str, like: torch.Tensor, **sizes: int) -> str:
         return "reference"
     if ":" in name:
         return name
-    return _constant_variant(op, name, like.device, like.dtype, *(guard_scalar(sizes.get(x, 0)) for x in Sizes._fields))
+    eager_on_cpu = like.is_cpu and not torch.compiler.is_compiling()
+    if name == "auto" and eager_on_cpu and like.numel() < FEWEST_ELEMENTS.get(op, 0):
+        return "reference"
+    return _constant_variant(op, name, like.device, like.dtype, **{key: operator.index(x) for key, x in sizes.items()})
 
 
-@torch.compiler.assume_constant_result
-def _constant_variant(op: str, name: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> str:
-    return verdict_for(op, name, device, dtype, Sizes(*sizes)).variant
+def _constant_variant(op: str, name: str, device: torch.device, dtype: torch.dtype, **sizes: int) -> str:
+    return verdict_for(op, name, device, dtype, Sizes(**sizes)).variant
+
+
+# All that `torch.compiler.assume_constant_result` does, apart from importing the compiler, which takes a second.
+_constant_variant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def verdict_for(op: str, name: str, device: torch.device, dtype: torch.dtype, sizes: Sizes) -> Verdict:

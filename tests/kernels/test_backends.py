@@ -11,6 +11,21 @@ def test_auto_takes_the_cpp_on_a_cpu():
     assert ops.choose_backend("auto", CPU).backend == "cpu"
 
 
+def test_auto_leaves_small_tensors_to_torch():
+    def by_kernel(size, backend):
+        x = torch.ones(size, requires_grad=True)
+        return "rffm" in ops.swiglu(x, x, backend).grad_fn.name()
+
+    assert (by_kernel(8, "auto"), by_kernel(1 << 20, "auto"), by_kernel(8, "cpu")) == (False, True, True)
+
+
+def test_an_eager_op_does_not_import_the_compiler():
+    script = "import sys, torch, rffm_kernels; rffm_kernels.swiglu(*torch.ones(2, 3), 'cpu'); print(*sys.modules)"
+    imported = set(python("-c", script).stdout.split())
+    assert "rffm_kernels.cpu" in imported
+    assert not imported & {"torch._dynamo", "sympy"}
+
+
 def test_only_auto_falls_back():
     x = torch.ones(3, dtype=torch.float64)
     assert ops.swiglu(x, x).dtype == torch.float64
@@ -32,8 +47,8 @@ import sys, torch
 for name in "triton", *(f"rffm_kernels.cpu._{build}" for build in ("default", "avx2", "avx512", "avx512_bf16")):
     sys.modules[name] = None
 import rffm_kernels as ops
-x = torch.ones(2, 2)
-print(float(ops.swiglu(x, x).sum() + ops.project(x, [x])[0].sum()))
+x = torch.ones(512, 512)
+print(float(ops.swiglu(x, x).mean() + ops.project(x, [x])[0].mean()))
 for name in "cpu", "triton":
     try:
         ops.swiglu(x, x, name)
@@ -42,7 +57,7 @@ for name in "cpu", "triton":
 """
     result = python("-c", script)
     value, cpu, triton = result.stdout.splitlines()
-    assert float(value) == pytest.approx(4 * 0.7310586 + 8)
+    assert float(value) == pytest.approx(0.7310586 + 512)
     assert "was not built" in cpu
     assert triton.startswith("the triton back end cannot run")
     assert result.stderr.count("Using the reference back end") == 1

@@ -137,6 +137,12 @@ def test_forward_mode_derivatives_are_right_or_refused():
         torch.func.jvp(lambda x: ops.swiglu(x, x, "cpu"), (x,), (x,))
 
 
+def test_a_second_derivative_is_refused_and_not_left_out():
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        torch.autograd.grad(ops.swiglu(x, x, "cpu").sum(), x, create_graph=True)
+
+
 class Borrower(torch.nn.Module):
     """Someone else's model, with batch dimensions and a fused projection."""
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rffm_kernels.arena import empty
@@ -70,4 +71,4 @@ def _backward(ctx: Any, dout: Tensor, _: None) -> tuple:
     return *_attention_backward(dout, *ctx.saved_tensors, ctx.variant), None, None
 
 
-_attention_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_attention_forward, _backward, setup_context=_save)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.ops.cpu_only import needs_reference, reference_gradients, runs_in_cpp
@@ -65,4 +66,4 @@ def _backward(ctx: Any, dy: Tensor) -> tuple:
     )
 
 
-_convolve_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_convolve_forward, _backward, setup_context=_save)

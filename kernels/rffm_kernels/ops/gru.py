@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.ops.cpu_only import needs_reference, reference_gradients, runs_in_cpp
@@ -50,4 +51,4 @@ def _backward(ctx: Any, dstates: Tensor) -> tuple:
     return *_gru_backward(dstates, *arguments, states, ctx.variant), None
 
 
-_gru_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_gru_forward, _backward, setup_context=_save)

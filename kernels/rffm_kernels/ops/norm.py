@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
@@ -50,4 +51,4 @@ def _backward(ctx: Any, dnormed: Tensor, dsummed: Tensor) -> tuple:
     return dx, dx if ctx.has_update else None, dweight, None, None
 
 
-_add_rms_norm_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_add_rms_norm_forward, _backward, setup_context=_save)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
@@ -50,4 +51,4 @@ def _backward(ctx: Any, derrors: Tensor) -> tuple:
     return _patch_errors_backward(derrors, *ctx.saved_tensors, *ctx.options), None, None, None, None
 
 
-_patch_errors_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_patch_errors_forward, _backward, setup_context=_save)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.ops.cpu_only import needs_reference, reference_gradients, runs_in_cpp
@@ -58,4 +59,4 @@ def _backward(ctx: Any, douts: list[Tensor]) -> tuple:
     return *_project_backward(douts, x, weights, ctx.variant), None
 
 
-_project_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_project_forward, _backward, setup_context=_save)

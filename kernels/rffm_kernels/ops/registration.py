@@ -1,13 +1,18 @@
-"""Two decorators that turn typed functions into torch ops in the `rffm` namespace."""
+"""Two decorators that turn typed functions into torch ops in the `rffm` namespace.
+
+They do without `torch.library.custom_op`, whose wrappers take longer than a small kernel, and import the compiler.
+"""
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,14 +33,14 @@ def public(mutates: Sequence[str] = ()) -> Callable[[F], F]:
     return register
 
 
-def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..., Any]], OpOverload]:
     """Register a launch that is opaque to the compiler, from a function that only allocates its outputs.
 
     That function's last argument is the variant. The launch is the back end's function of the same name, by default in
     the file of the same name. It gets the other arguments, contiguous, then the outputs to fill, and any pinned tiles.
     """
 
-    def register(allocate: Callable[..., Any]) -> torch.library.CustomOpDef:
+    def register(allocate: Callable[..., Any]) -> OpOverload:
         module, name = file or allocate.__module__.rpartition(".")[2], allocate.__name__
 
         @functools.cache
@@ -56,28 +61,37 @@ def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..
     return register
 
 
-def opaque(
-    function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
-) -> torch.library.CustomOpDef:
+def opaque(function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()) -> OpOverload:
     """Register an op that the compiler calls as it is. `fake` gives the shapes of its outputs."""
-    op = torch.library.custom_op(f"rffm::{function.__name__}", function, mutates_args=mutates)
+    name, untraced = function.__name__, torch._disable_dynamo(function)
+    _library.define(name + torch.library.infer_schema(function, mutates_args=mutates), tags=torch.Tag.pt2_compliant_tag)
+    op = getattr(torch.ops.rffm, name).default
+    written = [i for i, argument in enumerate(op._schema.arguments) if argument.name in mutates]
 
-    @op.register_fake
-    def _(*args: Any) -> Any:
+    def run(*args: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):  # torch would only warn, and leave it out
+            raise RuntimeError(f"{op} has no derivative; the reference back end has")
+        for i in written:
+            torch.autograd.graph.increment_version(args[i])
+        return (untraced if "torch._dynamo" in sys.modules else function)(*args)
+
+    def trace(*args: Any) -> Any:
         _introduce_to_inductor(op)
         return fake(*args)
 
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, trace, lib=_library)
     return op
 
 
 @functools.cache
-def _introduce_to_inductor(op: torch.library.CustomOpDef) -> None:
+def _introduce_to_inductor(op: OpOverload) -> None:
     """On meeting an op that it does not know, torch 2.11 writes out the whole ancestry of its arguments for a log line.
     That is exponential in the layers, and from four on it never ends."""
     if torch.__version__ < "2.14":
         from torch._inductor import lowering
 
-        lowering.make_fallback(op._opoverload, layout_constraint=lowering.constrain_to_fake_tensors, warn=False)
+        lowering.make_fallback(op, layout_constraint=lowering.constrain_to_fake_tensors, warn=False)
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.ops.cpu_only import needs_reference, reference_gradients, runs_in_cpp
@@ -76,4 +77,4 @@ def _backward(ctx: Any, dy: Tensor) -> tuple:
     return *_relu_norm_backward(dy, x, weight, mean, variance, ctx.eps, ctx.of_batch, ctx.variant), *[None] * 5
 
 
-_relu_norm_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_relu_norm_forward, _backward, setup_context=_save)

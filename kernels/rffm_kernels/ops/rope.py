@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
@@ -87,4 +88,4 @@ def _backward(ctx: Any, dq_out: Tensor, dk_out: Tensor) -> tuple:
     return *_qk_norm_rope_backward(dq_out, dk_out, *ctx.saved_tensors, *ctx.options), None, None, None, None
 
 
-_qk_norm_rope_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_qk_norm_rope_forward, _backward, setup_context=_save)

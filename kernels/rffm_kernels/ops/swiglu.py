@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.library import register_autograd
 
 from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
@@ -40,4 +41,4 @@ def _backward(ctx: Any, dout: Tensor) -> tuple:
     return *_swiglu_backward(dout, *ctx.saved_tensors, ctx.variant), None
 
 
-_swiglu_forward.register_autograd(_backward, setup_context=_save)
+register_autograd(_swiglu_forward, _backward, setup_context=_save)
