@@ -1,4 +1,4 @@
-"""Random windows from files to finished batches, beside `sigmf`'s bare slicing: python -m bench.loading --help."""
+"""Random windows from files to finished batches, beside a loader on `sigmf`: python -m bench.loading --help."""
 
 import itertools
 import json
@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import sigmf
+import torch
 import typer
 
 import rffm
@@ -43,14 +44,21 @@ def throughput(datatype: str, files: int, config: rffm.Config, seconds: float) -
         ]
         batches, generator = open_data([folder], config)[0].over(itertools.count()), np.random.default_rng(0)
 
-        def slicing() -> None:
-            for file, start in generator.integers(0, (files, length - window), (size, 2)).tolist():
-                peers[file][start : start + window]
+        def slicing() -> list[np.ndarray]:
+            places = generator.integers(0, (files, length - window), (size, 2)).tolist()
+            return [peers[file][start : start + window] for file, start in places]
 
-        # Many batches a turn, so that what is read ahead during the peer's turn hardly counts.
+        def loader() -> torch.Tensor:
+            """It scales as we do, and leaves the carrier in."""
+            patches = torch.view_as_real(torch.from_numpy(np.stack(slicing()))).view(size, config.data.patches, -1)
+            power = patches.square().mean(2).cumsum(1) / torch.arange(1, config.data.patches + 1)
+            return patches.mul_(power.rsqrt()[..., None])
+
+        # Many batches a turn, so that what is read ahead during a peer's turn hardly counts.
         calls = {
             "rffm": lambda: [len(next(batches)) for _ in range(100)],
-            "sigmf": lambda: [slicing() for _ in range(100)],
+            "loader": lambda: [len(loader()) for _ in range(100)],
+            "slicing": lambda: [len(slicing()) for _ in range(100)],
         }
         in_turn(calls, 0, rounds=1)
         times = in_turn(calls, seconds)
@@ -91,8 +99,8 @@ def main(
     ]:
         name = f"{preset}, {files} {datatype} files"
         results[name] = rates = throughput(datatype, files, rffm.load_config(preset), seconds)
-        ours, theirs = (rates[who][1] / 1e6 for who in ("rffm", "sigmf"))
-        print(f"{name:<28}{ours / theirs:5.2f}x  M samples/s: rffm {ours:.0f}, sigmf {theirs:.0f}", flush=True)
+        medians = ", ".join(f"{who} {quartiles[1] / 1e6:.0f}" for who, quartiles in rates.items())
+        print(f"{name:<28}{rates['rffm'][1] / rates['loader'][1]:5.2f}x  M samples/s: {medians}", flush=True)
     for name, files, sparse_bytes in [("one sparse 100 GB file", 1, 10**11), ("10,000 files", 10_000, 0)]:
         results[name] = scale(files, sparse_bytes, rffm.load_config("small"))
         print(f"{name:<28}", ", ".join(f"{key} {value:.3g}" for key, value in results[name].items()), flush=True)
