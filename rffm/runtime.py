@@ -40,7 +40,7 @@ class Runtime(NamedTuple):
         precision = "bf16" if self.dtype == torch.bfloat16 else "float32"
         return {
             "device": f"{self.device}{name}, {precision}, {'compiled' if self.compile else 'not compiled'}",
-            "backend": f"{self.backend} ({self.reason})",
+            "backend": self.backend if self.backend == "reference" else f"{self.backend} ({self.reason})",
         }
 
     def autocast(self) -> torch.autocast:

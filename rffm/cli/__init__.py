@@ -27,7 +27,8 @@ def commands() -> None:
 def pretrain(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder. If the run is there, it goes on.")],
     data: Annotated[
-        list[Path] | None, typer.Argument(help="Recordings, folders or globs. With none, signals are generated.")
+        list[Path] | None,
+        typer.Argument(metavar="[DATA]...", help="Recordings, folders or globs. With none, signals are generated."),
     ] = None,
     config: ConfigOption = "mini",
     overrides: Overrides = None,

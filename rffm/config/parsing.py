@@ -15,6 +15,12 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
     depth = 0
 
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if re.search(r"^\xa0|:\xa0", token.value):  # pasted from a web page; YAML would take it for a letter
+            raise _problem("it has a non-breaking space; type a plain one in its place", token.start_mark)
+        return token
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
         if self.depth >= MAX_DEPTH:
