@@ -43,5 +43,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	RFFM_CPP=all $(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
