@@ -11,23 +11,25 @@ from torch import Tensor
 
 from rffm_kernels.arena import empty
 
-# torch has already asked the processor, and ATEN_CPU_CAPABILITY lowers its answer.
-INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "default")
-if INSTRUCTION_SET == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
-    INSTRUCTION_SET = "avx512_bf16"
+BUILDS = ["avx512_bf16", "avx512", "avx2", "default"]  # a processor that runs one runs all after it
 
 
-def _load() -> ctypes.CDLL:
-    spec = importlib.util.find_spec(f"{__name__}._{INSTRUCTION_SET}")
-    if spec is None:
-        raise ImportError("it was not built; reinstall rffm with a C++17 compiler that has OpenMP")
-    try:
-        return ctypes.CDLL(spec.origin)
-    except OSError as error:
-        raise ImportError(error) from error
+def _load() -> tuple[str, ctypes.CDLL]:
+    """The best build that is there and that this processor runs. An older compiler cannot make them all."""
+    # torch has already asked the processor, and ATEN_CPU_CAPABILITY lowers its answer.
+    best = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "default")
+    if best == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        best = "avx512_bf16"
+    for name in BUILDS[BUILDS.index(best) :]:
+        if spec := importlib.util.find_spec(f"{__name__}._{name}"):
+            try:
+                return name, ctypes.CDLL(spec.origin)
+            except OSError as error:
+                raise ImportError(error) from error
+    raise ImportError("it was not built; reinstall rffm with a C++17 compiler that has OpenMP")
 
 
-_library = _load()
+INSTRUCTION_SET, _library = _load()
 
 
 def describe() -> str:
