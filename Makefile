@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint asan bench gpu-report
+.PHONY: demo test lint wheel asan bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/rffm pretrain --config mini --out runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -16,6 +16,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+wheel: .venv/installed-dev
+	.ci/wheel
 
 # The C++ under AddressSanitizer, at this processor's instruction set and at each lower one.
 asan: .venv/installed-dev
