@@ -1,10 +1,12 @@
 """The stored format: one safetensors file, with JSON in its header. Loading it executes nothing."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 import zlib
 from collections import Counter
@@ -33,7 +35,9 @@ def atomically(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(PARTIAL, ".", path.parent) as folder:  # safetensors adds a file of its own
             yield (partial := Path(folder, "file"))
-            partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+            (usual := Path(folder, "usual")).touch()
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                shutil.copymode(usual, partial)  # safetensors makes it private, whatever the umask
             sync(partial)
             partial.replace(path)
         sync(path.parent)
@@ -45,6 +49,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 

@@ -183,6 +183,13 @@ def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
         read_stored(tmp_path / "b")
 
 
+def test_a_stored_file_has_the_mode_of_any_new_file(tmp_path):
+    tmp_path.chmod(0o1777)
+    (tmp_path / "plain").touch()
+    write_stored(tmp_path / "stored", {}, {})
+    assert (tmp_path / "stored").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, unbroken, monkeypatch):
     def full(tensors, path, metadata):
         path.write_bytes(b"half")
