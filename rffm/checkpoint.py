@@ -111,7 +111,7 @@ class Checkpoint(NamedTuple):
         header = {"step": step, "config": config.model_dump(), "optimizer": optimizer.state_dict(), **more}
         header = json.loads(json.dumps(header, default=set_aside))
         for name, parameter in task.named_parameters():
-            if not parameter.isfinite().all():
+            if not (parameter.sum().isfinite() or parameter.isfinite().all()):  # the sum is quicker, and may overflow
                 raise RffmError(f"step {step} was not saved, because {name} holds NaN or infinity")
         copies = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
         return cls(header, copies)
@@ -139,8 +139,10 @@ class Checkpoint(NamedTuple):
             raise RffmError(f"the checkpoint's weights do not fit the model that it describes: {error}") from error
 
     def optimizer_state(self) -> dict[str, Any]:
+        """With the checkpoint's own tensors, which may be mapped from its file."""
+
         def put_back(entry: dict[str, Any]) -> Any:
-            return self.tensors[entry["tensor"]].clone() if entry.keys() == {"tensor"} else entry
+            return self.tensors[entry["tensor"]] if entry.keys() == {"tensor"} else entry
 
         stored = json.loads(json.dumps(self.header["optimizer"]), object_hook=put_back)
         return stored | {"state": {int(key) if key.isdigit() else key: x for key, x in stored["state"].items()}}
@@ -190,6 +192,7 @@ def load_pretrained(path: str | Path | Checkpoint, device: str = "auto", backend
 def load_task(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> Task:
     """The same with its objective, which holds the prediction head."""
     checkpoint = path if isinstance(path, Checkpoint) else open_checkpoint(path)
-    task = build_task(validate(checkpoint.header["config"] | {"device": str(device), "backend": backend}))
+    config = validate(checkpoint.header["config"] | {"device": str(device), "backend": backend})
+    task = build_task(config, initialize=False)
     checkpoint.load_weights(task)
     return task.eval()

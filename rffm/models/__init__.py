@@ -7,7 +7,7 @@ from rffm.models.base import CausalPatchModel, ModelOutput
 from rffm.models.qwen3 import Qwen3CausalIQ
 from rffm.models.tiny import TinyCausalIQ
 
-__all__ = ["MODELS", "CausalPatchModel", "ModelOutput"]
+__all__ = ["MODELS", "CausalPatchModel", "ModelOutput", "Qwen3CausalIQ", "TinyCausalIQ"]
 
 MODELS: dict[str, Callable[[Config], CausalPatchModel]] = {
     "qwen3_causal_iq": Qwen3CausalIQ,

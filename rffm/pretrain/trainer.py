@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rffm.batch import PatchBatch
 from rffm.checkpoint import Checkpoint
 from rffm.config import Config
 from rffm.data import Batches
 from rffm.objectives import build_task
-from rffm.optim import StepResult, build_step
+from rffm.optim import AdamW, StepResult, build_step
 from rffm.pretrain.ranks import Ranks
 from rffm.pretrain.schedule import learning_rate_factor
 
@@ -66,5 +68,6 @@ class Trainer:
             state, optimizer = checkpoint.optimizer_state(), self.step.optimizer
             if checkpoint.config.optimizer != self.config.optimizer:
                 state["param_groups"] = optimizer.state_dict()["param_groups"]
-            optimizer.load_state_dict(state)
+            # Ours copies into its buffers. Another would go on using the file's memory.
+            optimizer.load_state_dict(state if type(optimizer) is AdamW else tree_map_only(Tensor, Tensor.clone, state))
         self.done = checkpoint.step
