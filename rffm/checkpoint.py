@@ -71,11 +71,13 @@ def read_stored(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         Path(path).open("rb").close()  # a file that is out of reach is not damaged
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["rffm"])
+            if "rffm" not in (metadata := file.metadata() or {}):
+                raise ValueError("it is a safetensors file without rffm's header")
+            header = json.loads(metadata["rffm"])
             if header["format"] > FORMAT_VERSION:
                 raise RffmError(f"{path} has format {header['format']}, from a newer rffm; upgrade to open it")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):  # the first files have none
+        if header.pop("checksum", None) != _checksum(header, tensors):
             raise ValueError("its contents do not match its checksum")
     except OSError as error:
         raise RffmError(f"{path} could not be read: {error.strerror or error}") from error
@@ -179,8 +181,9 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint, or the newest whole one in a run's folder. Its `.config` has the run's settings."""
     if not (path := Path(path)).is_dir():
         return Checkpoint.read(path)
-    if (newest := next(whole(checkpoints(path)), None)) is None:
-        raise RffmError(f"{path} holds no checkpoint{' that is whole' if checkpoints(path) else ''}")
+    paths = checkpoints(path) or (checkpoints(path.parent) if path.name == "checkpoints" else [])
+    if (newest := next(whole(paths), None)) is None:
+        raise RffmError(f"{path} holds no checkpoint{' that is whole' if paths else ''}")
     return newest
 
 

@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -7,10 +8,12 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import rffm
-from rffm.checkpoint import checkpoints
+from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint
 from rffm.config import TrainConfig
 from rffm.pretrain import pretrain
+from rffm.pretrain.ranks import Ranks
 from rffm.pretrain.schedule import learning_rate_factor
+from rffm.pretrain.trainer import Trainer
 from tests.package.runs import rows
 from tests.support import (
     GPU,
@@ -24,6 +27,7 @@ from tests.support import (
     toy_overrides,
 )
 
+FIXTURE = ROOT / "tests" / "fixtures" / "format-1.safetensors"  # step 60 of 64. No release may replace it
 BRIEF = {"train__steps": 4, "train__log_every": 1, "train__validation_batches": 1, "train__warmup_steps": 2}
 
 
@@ -43,7 +47,7 @@ def test_a_run_leaves_metrics_settings_and_checkpoints(tmp_path):
     assert rows(tmp_path, "validation_loss") == [{"step": 7, **outcome.validation._asdict()}]
     assert [path.name for path in checkpoints(tmp_path)] == ["step-00000006.safetensors", "step-00000007.safetensors"]
     assert rffm.load_config(tmp_path / "config.yaml") == config
-    loaded = rffm.load_pretrained(tmp_path, device="cpu", backend="reference")
+    loaded = rffm.load_pretrained(tmp_path / "checkpoints", device="cpu", backend="reference")
     assert_close(loaded(ragged_batch()), outcome.task.model(ragged_batch()))
 
 
@@ -68,20 +72,35 @@ def test_silence_and_constants_train(tmp_path):
     assert 0 < outcome.validation.validation_loss < 1
 
 
-def test_the_first_format_still_opens():
-    task = rffm.load_task(ROOT / "tests" / "fixtures" / "format-1.safetensors", device="cpu")
-    samples = torch.exp(0.3j * torch.arange(36.0) ** 1.1)[None]
-    assert task(rffm.prepare_batch(samples, 4, metadata=[[1e6, 433e6, 2e5]])).loss.item() == pytest.approx(
-        0.613980, rel=1e-4
-    )
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_first_format_gives_the_same_states_and_the_same_next_steps(backend):
+    model, time = rffm.load_pretrained(FIXTURE, "cpu", backend), torch.arange(36.0)
+    batch = model.prepare(((2 + time.cos()) * torch.exp(0.3j * time**1.1))[None], metadata=[[1e6, 433e6, 2e5]])
+    states = [-1.48743, -0.28718, 1.15931, -0.47779, -0.75939, -0.10222, -0.97726, -0.93187]
+    assert model(batch).hidden_states[0, -1].tolist() == pytest.approx(states, abs=1e-4)
+
+    checkpoint = open_checkpoint(FIXTURE)
+    trainer = Trainer(checkpoint.config.model_copy(update={"backend": backend}), Ranks())
+    trainer.start_from(checkpoint)
+    assert [trainer.advance(batch).loss for _ in range(3)] == pytest.approx([0.790638, 0.772321, 0.739941], rel=1e-4)
+
+
+def test_a_run_goes_on_from_the_first_format_alone(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(FIXTURE, checkpoint_path(tmp_path, 60))
+    pretrain(open_checkpoint(FIXTURE).config, tmp_path, quiet=True)
+    assert [row["step"] for row in rows(tmp_path)] == [61, 62, 63, 64]
 
 
 def test_what_is_no_checkpoint_is_refused(tmp_path):
     with pytest.raises(rffm.RffmError, match="holds no checkpoint"):
         rffm.load_pretrained(tmp_path)
     path = tmp_path / "a.safetensors"
-    path.write_bytes((ROOT / "tests" / "fixtures" / "format-1.safetensors").read_bytes()[:-5])
+    path.write_bytes(FIXTURE.read_bytes()[:-5])
     with pytest.raises(rffm.RffmError, match="no whole rffm checkpoint"):
+        rffm.load_pretrained(path)
+    save_file({}, path)
+    with pytest.raises(rffm.RffmError, match="without rffm's header"):
         rffm.load_pretrained(path)
     save_file({}, path, {"rffm": '{"format": 99}'})
     with pytest.raises(rffm.RffmError, match="newer rffm"):

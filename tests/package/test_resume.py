@@ -179,6 +179,10 @@ def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
     flip_a_bit(path, path.read_bytes().index(b"AM"))
     with pytest.raises(DamagedError, match="checksum"):
         read_stored(path)
+    write_stored(path, tensors, {})
+    flip_a_bit(path, path.read_bytes().index(b"checksum"))
+    with pytest.raises(DamagedError, match="checksum"):
+        read_stored(path)
     with pytest.raises(rffm.RffmError, match="could not be read: No such file"):
         read_stored(tmp_path / "b")
 
