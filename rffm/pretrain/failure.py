@@ -13,9 +13,8 @@ from rffm.checkpoint import checkpoints, read_stored, step_of, whole, write_stor
 from rffm.config import load_config
 from rffm.data import Batches, open_data, with_paths
 from rffm.errors import NonFiniteError, RffmError
-from rffm.pretrain.folder import SETTINGS, free_name, write_settings
+from rffm.pretrain.folder import SETTINGS, free_name, write_settings, write_text
 from rffm.pretrain.identity import Data
-from rffm.pretrain.metrics import write_text
 from rffm.pretrain.ranks import Ranks, join_ranks
 from rffm.pretrain.trainer import Trainer
 

@@ -16,7 +16,7 @@ from rffm.checkpoint import PARTIAL, Checkpoint, atomically, checkpoints, pass_o
 from rffm.config import Config, load_config
 from rffm.errors import ConfigError, DamagedError, RffmError
 from rffm.pretrain.identity import Data, changed_settings, refuse_changes
-from rffm.pretrain.metrics import METRICS, write_text
+from rffm.pretrain.metrics import METRICS
 from rffm.pretrain.schedule import same_decay_until
 
 SETTINGS, FILES, LOCK = "config.yaml", "data.json", ".lock"
@@ -59,7 +59,7 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
     if earlier and earlier.train != config.train:
         ended = step == earlier.train.steps < config.train.steps  # with no decay, it goes on from its last checkpoint
         _keep_ending(run, earlier, [x for x in paths if x not in damaged and step_of(x) >= step + (not ended)], step)
-    for place in ".", "checkpoints", "tensorboard", "earlier/**", "failures/*":
+    for place in ".", "checkpoints", "earlier/**", "failures/*":
         for leftover in list(run.glob(f"{place}/.*{PARTIAL}")):
             shutil.rmtree(leftover, ignore_errors=True)
     if not (run / METRICS).exists():
@@ -68,6 +68,14 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
     write_settings(run, config)
     sync(run.absolute().parent)
     return start
+
+
+def write_text(path: Path, text: str) -> None:
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == text.encode():
+            return
+    with atomically(path) as partial:
+        partial.write_bytes(text.encode())
 
 
 def write_settings(folder: Path, config: Config) -> None:

@@ -12,7 +12,7 @@ from rffm.errors import RecordingError, RffmError
 from rffm.objectives import NextPatchPredictionTask
 from rffm.objectives.linear import normalized
 from rffm.pretrain.metrics import read_metrics
-from rffm.report.curves import draw_curves, draw_predictions
+from rffm.report.curves import curves_of, draw_curves, draw_predictions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,9 +22,9 @@ DRAWN_FROM, SHOWN, SHOWN_SAMPLES = 16, 4, 128
 
 def draw_report(run: Path, out: Path, data: Sequence[str | Path] = ()) -> Iterator[Path]:
     """Write each picture, and yield its path. `data` says where the recordings are, if they have moved."""
-    if not (rows := read_metrics(run)):
+    if not (curves := curves_of(read_metrics(run))):
         raise RffmError(f"{run} has not taken a step yet")
-    yield _save(draw_curves(rows, str(run)), out / "curves.png")
+    yield _save(draw_curves(curves, str(run)), out / "curves.png")
     if checkpoints(run) and (figure := _predictions(run, data)):
         yield _save(figure, out / "predictions.png")
 

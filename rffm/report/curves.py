@@ -1,11 +1,13 @@
 """A run's curves, and its predictions beside the truth."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 LOSSES: dict[str, dict[str, Any]] = {
@@ -17,33 +19,57 @@ BASELINES: dict[str, dict[str, Any]] = {
     "linear_predictor_loss": {"label": "Linear predictor", "color": "C2", "linestyle": "--"},
 }
 SMALL = {"learning_rate": "Learning rate", "gradient_norm": "Gradient norm", "tokens_per_second": "Tokens a second"}
+MOST_POINTS, MOST_MARKERS = 500, 60
+NUMBERS = (float, int)
 
 
-def draw_curves(rows: Sequence[Mapping[str, Any]], title: str) -> "Figure":
-    """From the rows of `metrics.jsonl`."""
+def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """From the rows of `metrics.jsonl`, the steps and values (2, N) of each key that is drawn and has any."""
+    points = {key: array("d") for key in (*LOSSES, *BASELINES, *SMALL)}
+    for row in rows:
+        for key, found in points.items():
+            if isinstance(value := row.get(key), NUMBERS):
+                found.append(row["step"])
+                found.append(value)
+    return {key: np.array(found).reshape(-1, 2).T for key, found in points.items() if found}
+
+
+def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
     from matplotlib.figure import Figure  # without pyplot, which would look for a display
-
-    def series(key: str) -> np.ndarray:
-        return np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None]).reshape(-1, 2).T
 
     figure = Figure(figsize=(11, 6), layout="constrained")
     axes = figure.subplot_mosaic([["loss", key] for key in SMALL], width_ratios=[2, 1], sharex=True)
     for key, style in LOSSES.items():
-        if (points := series(key)).size:
-            axes["loss"].plot(*points, **style)
+        if key in curves:
+            _plot(axes["loss"], curves[key], **style)
     for key, style in BASELINES.items():
-        if (points := series(key)).size:
-            axes["loss"].axhline(points[1, -1], **style)
+        if key in curves:  # level from step 0 on, unless the validation windows have changed
+            steps, values = curves[key]
+            changes = np.append(np.diff(values) != 0, True)
+            axes["loss"].step([0, *steps[changes]], [values[0], *values[changes]], **style)
     axes["loss"].set(xlabel="Step", ylabel="Loss")
     axes["loss"].set_title(title, parse_math=False)
-    axes["loss"].legend()
+    axes["loss"].legend(loc="upper right")
     for key, label in SMALL.items():
-        axes[key].plot(*series(key), linewidth=1)
-        axes[key].set(ylabel=label, ylim=(0, 1.1 * series(key)[1].max(initial=0) or 1))
+        highest = _plot(axes[key], curves[key], color="C0", linewidth=1) if key in curves else 0
+        axes[key].set(ylabel=label, ylim=(0, 1.2 * highest or 1))
     axes[key].set_xlabel("Step")
+    axes[key].ticklabel_format(axis="x", scilimits=(0, 4), useMathText=True)
     for each in axes.values():
         each.grid(alpha=0.3)
     return figure
+
+
+def _plot(axes: "Axes", points: np.ndarray, **style: Any) -> float:
+    """Many points become the medians of stretches, in a band from their least to their most. Returns the line's top."""
+    steps, values = points[:, np.isfinite(points[1])]
+    if len(steps) > MOST_POINTS:
+        stretches = np.array_split(values, MOST_POINTS)
+        steps = np.array([x.mean() for x in np.array_split(steps, MOST_POINTS)])
+        least, values, most = np.array([(x.min(), np.median(x), x.max()) for x in stretches]).T
+        axes.fill_between(steps, least, most, color=style["color"], alpha=0.25, linewidth=0)
+    axes.plot(steps, values, **style | ({"marker": ""} if len(steps) > MOST_MARKERS else {}))
+    return values.max(initial=0)
 
 
 def draw_predictions(true: np.ndarray, predicted: np.ndarray, labels: Sequence[str], title: str) -> "Figure":

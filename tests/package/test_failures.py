@@ -16,6 +16,7 @@ from rffm.checkpoint import Checkpoint, checkpoints, read_stored
 from rffm.cli import app
 from rffm.objectives import linear
 from rffm.pretrain import pretrain, replay
+from rffm.report.curves import MOST_POINTS, curves_of, draw_curves
 from tests.package.runs import Trap, before_step, rows, short, write_recordings
 from tests.support import ragged_batch, toy_step
 
@@ -124,6 +125,13 @@ def test_a_run_shows_its_speed_and_fits_its_baselines_once(tmp_path, capsys, mon
     row = rows(tmp_path)[-1]
     per_step = [row[f"{name}_per_second"] / row["steps_per_second"] for name in ("tokens", "samples")]
     assert per_step == pytest.approx([3 * 9, 3 * 9 * 4], rel=0.01)
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_spike():
+    curves = curves_of({"step": step, "loss": 9 if step == 1234 else 1.0} for step in range(1, 5000))
+    axes = draw_curves(curves, "long").axes[0]
+    assert len(axes.lines[0].get_xdata()) == MOST_POINTS
+    assert axes.get_ylim()[1] > 9
 
 
 def test_the_report_draws_curves_and_predictions(tmp_path):

@@ -328,6 +328,6 @@ def test_tensorboard_has_each_step_once(tmp_path):
     stop(short(train__tensorboard="true"), tmp_path, at=7)
     checkpoint_path(tmp_path, 7).unlink()
     pretrain(short(train__tensorboard="true"), tmp_path, quiet=True)
-    events = EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False).Reload()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(x.step, x.value) for x in events.Scalars("loss")] == [(x["step"], x["loss"]) for x in rows(tmp_path)]
     assert [x.step for x in events.Scalars("linear_predictor_loss")] == [5, 10]
