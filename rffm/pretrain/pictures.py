@@ -11,6 +11,7 @@ from rffm.data import open_data
 from rffm.errors import RecordingError, RffmError
 from rffm.objectives import NextPatchPredictionTask
 from rffm.objectives.linear import normalized
+from rffm.pretrain.identity import Data
 from rffm.pretrain.metrics import read_metrics
 from rffm.report.curves import curves_of, draw_curves, draw_predictions
 
@@ -36,7 +37,7 @@ def _predictions(run: Path, data: Sequence[str | Path]) -> "Figure | None":
     if not isinstance(task := load_task(checkpoint, device="cpu"), NextPatchPredictionTask):
         return None
     try:
-        training, held_out = open_data(data, checkpoint.config)
+        training, held_out = open_data(data, checkpoint.config.model_copy(update={"backend": "auto"}))
     except RecordingError as error:
         raise RecordingError(f"{error}\nThe predictions need the recordings: give their place after the run") from error
     source = held_out or training
@@ -52,6 +53,8 @@ def _predictions(run: Path, data: Sequence[str | Path]) -> "Figure | None":
     true, predicted = (torch.stack([x[i, starts[i] : starts[i] + shown] for i in picks]) for x in (true, predicted))
     labels = [f"{Path(origins[i].get('file', 'generated')).name}, window's loss {losses[i]:.2f}" for i in picks]
     title = f"Step {checkpoint.step:,}, on {'held-out' if held_out else 'training'} windows"
+    if Data.of(training, held_out).digest != checkpoint.header.get("data"):  # one more file moves the split
+        title = f"Step {checkpoint.step:,}. The recordings are not the run's, so these windows may not be held out"
     return draw_predictions(true.numpy(), predicted.numpy(), labels, title)
 
 

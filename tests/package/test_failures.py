@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from unittest import mock
 
 import matplotlib.image
 import numpy as np
@@ -12,10 +13,10 @@ import torch
 from typer.testing import CliRunner
 
 import rffm
-from rffm.checkpoint import Checkpoint, checkpoints, read_stored
+from rffm.checkpoint import Checkpoint, checkpoints, read_stored, write_stored
 from rffm.cli import app
 from rffm.objectives import linear
-from rffm.pretrain import pretrain, replay
+from rffm.pretrain import pictures, pretrain, replay
 from rffm.report.curves import MOST_POINTS, curves_of, draw_curves
 from tests.package.runs import Trap, before_step, rows, short, write_recordings
 from tests.support import ragged_batch, toy_step
@@ -146,3 +147,17 @@ def test_the_report_draws_curves_and_predictions(tmp_path):
     assert (tmp_path / "curves.png").exists()
     with pytest.raises(rffm.RffmError, match=r"metrics\.jsonl could not be read"):
         invoke("report", tmp_path)
+
+
+def test_the_report_of_a_gpus_run_needs_no_gpu_and_notices_other_recordings(tmp_path, monkeypatch):
+    run, data, titles = tmp_path / "run", write_recordings(tmp_path / "data"), []
+    header, tensors = read_stored(path := pretrain(short(train__steps=1), run, data, quiet=True).checkpoint)
+    header["config"] |= {"device": "cuda", "backend": "triton"}
+    write_stored(path, tensors, header)
+    monkeypatch.setattr(pictures, "draw_predictions", lambda *arguments: titles.append(arguments[-1]))
+    monkeypatch.setattr(pictures, "open_data", mock.Mock(wraps=pictures.open_data))
+    pictures._predictions(run, [])
+    (data / "1.cu8").unlink()
+    pictures._predictions(run, [])
+    assert pictures.open_data.call_args.args[1].backend == "auto"  # the tests' interpreter would let triton pass
+    assert [("held-out" in title, "not the run's" in title) for title in titles] == [(True, False), (False, True)]
