@@ -1,8 +1,10 @@
 """What a run shows: a live bar on a terminal, and plain lines in a pipe."""
 
 import datetime
+import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
@@ -12,18 +14,9 @@ from rffm.pretrain.meter import Rates
 SECONDS_BETWEEN_LINES = 10
 
 
-class Output(Console):
-    def on_broken_pipe(self) -> None:
-        """A run outlives its reader. Ctrl-C ends `tee` first, and the run has yet to save."""
-        try:
-            super().on_broken_pipe()
-        except SystemExit:
-            self.quiet = True
-
-
 class Display(Progress):
     def __init__(self, steps: int, quiet: bool) -> None:
-        console = Output(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         columns = BarColumn(60), MofNCompleteColumn()
         hidden = quiet or not console.is_interactive
         super().__init__(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2)
@@ -35,7 +28,12 @@ class Display(Progress):
         yield from (task.description for task in self.tasks)  # on a line of its own, to fit in 80 columns
 
     def say(self, text: str, step: int | None = None) -> None:
-        self.console.print(text if step is None else f"step {step}/{self._steps}  {text}")
+        """A run outlives its output: a log's disk may fill up, and Ctrl-C ends `tee` before the run has saved."""
+        try:
+            self.console.print(text if step is None else f"step {step}/{self._steps}  {text}")
+        except (OSError, SystemExit):  # rich exits on a broken pipe
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.console.file.fileno())
 
     def trained(self, step: int, loss: float, rates: Rates | None) -> None:
         text = f"loss {loss:.4f}"

@@ -1,13 +1,16 @@
 """Checkpoints, and going on from them."""
 
+import contextlib
 import errno
 import fcntl
 import gc
 import os
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -206,6 +209,20 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, unb
         pretrain(short(train__keep_checkpoints=1), tmp_path, quiet=True)
     assert contents(tmp_path / "checkpoints") == before
     pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+@pytest.mark.parametrize("output", ["full", "closed"])
+def test_a_run_outlives_its_output(output, tmp_path, unbroken):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with (
+        os.fdopen(writer, "w") as closed,
+        Path("/dev/full").open("w") as full,
+        contextlib.redirect_stdout(full if output == "full" else closed),
+    ):
+        pretrain(short(), tmp_path)
     assert_same_end(tmp_path, unbroken)
 
 
