@@ -6,6 +6,7 @@ import fcntl
 import filecmp
 import json
 import logging
+import os
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ from rffm.config import Config, load_config
 from rffm.errors import ConfigError, DamagedError, RffmError
 from rffm.pretrain.identity import Data, changed_settings, refuse_changes
 from rffm.pretrain.metrics import METRICS
-from rffm.pretrain.schedule import same_decay_until
+from rffm.pretrain.schedule import last_before_decay, same_decay_until
 
 SETTINGS, FILES, LOCK = "config.yaml", "data.json", ".lock"
 
@@ -40,13 +41,20 @@ def locked(run: Path) -> Iterator[None]:
         yield
 
 
+def refuse_if_live(run: Path) -> None:
+    """Before a model is built, which could take the memory that the live run needs. It creates nothing."""
+    if os.access(run / LOCK, os.F_OK):
+        with locked(run):
+            pass
+
+
 def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> Checkpoint | None:
     """Ready a locked folder for this run, and return the checkpoint to go on from. A refusal changes nothing."""
     paths, damaged = checkpoints(run), dict[Path, DamagedError]()
     found = whole(paths, damaged.__setitem__)
     start = next(found, None)
     _check_same_run(run, start, config, data, allow)
-    earlier = start and start.config
+    earlier, earlier_step = (start.config, start.step) if start else (None, 0)
     if start and config.train.steps < start.config.train.steps and not _leads_to(start, config):
         ends = f"train.steps: the run in {run} is at step {start.step:,} of {start.config.train.steps:,}"
         raise ConfigError(f"{ends}, which is too late to end it at {config.train.steps:,}")
@@ -56,6 +64,10 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
     step = start.step if start else 0
     for path, error in damaged.items():
         set_aside(path, error)
+    if earlier and step < (latest := min(earlier_step, last_before_decay(earlier.train))):
+        log.warning("Step %s, the last before the decay, has no whole checkpoint. Going back to step %s", latest, step)
+    elif not earlier and (damaged or _has_rows(run)):
+        log.warning("%s has no whole checkpoint, so the run starts again from its first step", run)
     if earlier and earlier.train != config.train:
         ended = step == earlier.train.steps < config.train.steps  # with no decay, it goes on from its last checkpoint
         _keep_ending(run, earlier, [x for x in paths if x not in damaged and step_of(x) >= step + (not ended)], step)
@@ -97,9 +109,12 @@ def _leads_to(checkpoint: Checkpoint, config: Config) -> bool:
     return same_decay_until(checkpoint.step, checkpoint.config.train, config.train)
 
 
+def _has_rows(run: Path) -> bool:
+    return (run / METRICS).exists() and (run / METRICS).stat().st_size > 0
+
+
 def _check_same_run(run: Path, newest: Checkpoint | None, config: Config, data: Data, allow: Collection[str]) -> None:
-    has_settings, has_metrics = (run / SETTINGS).exists(), (run / METRICS).exists()
-    has_rows = has_metrics and (run / METRICS).stat().st_size > 0
+    has_settings, has_metrics, has_rows = (run / SETTINGS).exists(), (run / METRICS).exists(), _has_rows(run)
     try:
         noted = Data(**json.loads((run / FILES).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -119,6 +134,8 @@ def _check_same_run(run: Path, newest: Checkpoint | None, config: Config, data: 
     changes = changed_settings(old, config)
     if digest not in (None, data.digest):
         changes["data"] = data.since(noted.files) if noted else "other recordings"
+    if (keep := config.train.keep_checkpoints) < min(old.train.keep_checkpoints, len(checkpoints(run))):
+        changes["train.keep_checkpoints"] = f"was {old.train.keep_checkpoints}, and is now {keep}, which deletes some"
     refuse_changes(run, changes, allow)
 
 

@@ -1,6 +1,8 @@
 """What makes two starts, or two ranks, the same run."""
 
 import hashlib
+import json
+import zlib
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -35,6 +37,12 @@ class Data(NamedTuple):
         hashes = " | ".join(" ".join(digest for _, digest in side) for side in sides)
         return cls(hashlib.sha256(hashes.encode()).hexdigest(), files)
 
+    def validation_set(self, config: Config) -> int:
+        """The same for two validations that have the same windows, so that their losses compare."""
+        data = config.data.model_dump(mode="json", exclude={"paths", "sources", "augment", "metadata_dropout"})
+        facts = self.digest, config.seed, config.train.validation_batches, data
+        return zlib.crc32(json.dumps(facts, sort_keys=True).encode())
+
     def since(self, old: dict[str, str]) -> str:
         """How it differs from those files."""
         found = {"new": self.files.keys() - old.keys(), "missing": old.keys() - self.files.keys()}
@@ -52,8 +60,9 @@ def changed_settings(old: Config, new: Config) -> dict[str, str]:
 
 
 def refuse_changes(run: object, changes: dict[str, str], allow: Collection[str]) -> None:
-    """`allow` holds keys or whole sections."""
-    refused = [key for key in changes if _within(key, FIXED) or not _within(key, allow)]
+    """`allow` holds keys or whole sections. `data` stands for the recordings alone, and for none of the settings."""
+    sections = set(allow) - {"data"}
+    refused = [key for key in changes if _within(key, FIXED) or not (key in allow or _within(key, sections))]
     if not refused:
         return
     advice = "Choose another folder"

@@ -78,7 +78,9 @@ def _records(row: Row, first_step: int | None) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
     from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
-    values = [{"tag": tag, "simple_value": x} for tag, x in row.items() if tag not in ("step", "time")]
+    values = [
+        {"tag": tag, "simple_value": x} for tag, x in row.items() if tag not in ("step", "time", "validation_set")
+    ]
     events = [Event(step=row["step"], summary={"value": values})]
     if first_step:  # a new file, as under `purge_step`: TensorBoard forgets what earlier ones have from that step on
         events[:0] = (

@@ -15,6 +15,7 @@ from rffm.objectives import Task
 from rffm.optim import StepResult
 from rffm.pretrain.display import Display
 from rffm.pretrain.failure import leave_artifact
+from rffm.pretrain.folder import refuse_if_live
 from rffm.pretrain.identity import Data, refuse_unlike_ranks
 from rffm.pretrain.keeper import Keeper
 from rffm.pretrain.meter import Meter
@@ -57,6 +58,8 @@ def pretrain(
 class Run:
     def __init__(self, config: Config, path: Path, ranks: Ranks, display: Display, signals: Signals) -> None:
         self.train, self.path, self.ranks, self.display, self.signals = config.train, path, ranks, display, signals
+        if ranks.rank == 0:
+            refuse_if_live(path)
         self.training, self.held_out = open_data([], config)
         self.trainer, self.data = Trainer(config, ranks), Data.of(self.training, self.held_out)
         refuse_unlike_ranks(ranks, self.trainer.step.runtime, self.data)
@@ -130,7 +133,8 @@ class Run:
                 self.keeper.save_now()
             raise
         if self.keeper:
-            self.keeper.metrics.log({"step": number, **validation._asdict()})
+            windows = self.data.validation_set(self.trainer.config)
+            self.keeper.metrics.log({"step": number, **validation._asdict(), "validation_set": windows})
         if number < self.train.steps:
             self.display.say(str(validation), number)
 

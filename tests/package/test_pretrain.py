@@ -1,5 +1,6 @@
 import re
 import shutil
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def test_a_run_leaves_metrics_settings_and_checkpoints(tmp_path):
     config = toy_config(train__steps=7, train__log_every=3, train__checkpoint_every=2, train__keep_checkpoints=2)
     outcome = pretrain(config, tmp_path, quiet=True)
     assert [row["step"] for row in rows(tmp_path)] == [1, 3, 6, 7]
-    assert rows(tmp_path, "validation_loss") == [{"step": 7, **outcome.validation._asdict()}]
+    assert rows(tmp_path, "validation_loss") == [{"step": 7, **outcome.validation._asdict(), "validation_set": ANY}]
     assert [path.name for path in checkpoints(tmp_path)] == ["step-00000006.safetensors", "step-00000007.safetensors"]
     assert rffm.load_config(tmp_path / "config.yaml") == config
     loaded = rffm.load_pretrained(tmp_path / "checkpoints", device="cpu", backend="reference")

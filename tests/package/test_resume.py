@@ -130,6 +130,33 @@ def test_the_last_few_the_best_and_the_one_before_the_decay_are_kept(tmp_path, m
     assert steps(tmp_path) == [5, 10, 18, 20]
 
 
+def test_losses_on_other_validation_windows_do_not_decide_the_best(tmp_path, monkeypatch):
+    losses = {5: 0.1, 10: 0.5, 15: 0.4, 20: 0.6}
+    monkeypatch.setattr(
+        validation.Validator, "__call__", lambda self: validation.Validation(losses[self._trainer.done])
+    )
+    settings = {"train__steps": 20, "train__decay_share": 0, "train__keep_checkpoints": 1}
+    stop(short(**settings), tmp_path, at=7)
+    outcome = pretrain(short(**settings, train__validation_batches=2), tmp_path, quiet=True)
+    assert (outcome.best, steps(tmp_path)) == (checkpoint_path(tmp_path, 15), [5, 15, 20])
+
+
+def test_keeping_fewer_checkpoints_deletes_none_unasked(tmp_path):
+    stop(short(train__keep_checkpoints=9), tmp_path, at=7)
+    with pytest.raises(rffm.ConfigError, match=r"was 9, and is now 3.*\n.*--allow train\.keep_checkpoints"):
+        pretrain(short(), tmp_path, quiet=True)
+    assert steps(tmp_path) == [3, 5, 6, 7]
+    pretrain(short(), tmp_path, quiet=True, allow="train.keep_checkpoints")
+    assert 3 not in steps(tmp_path)
+
+
+def test_a_longer_run_says_when_it_must_go_further_back(tmp_path, unbroken, caplog):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    checkpoint_path(run, 8).unlink()
+    pretrain(short(train__steps=11), run, quiet=True)
+    assert "Step 8, the last before the decay, has no whole checkpoint" in caplog.text
+
+
 def test_steps_go_on_while_a_snapshot_is_written(tmp_path, unbroken, monkeypatch):
     later = threading.Event()
 
@@ -168,6 +195,7 @@ def test_no_damaged_checkpoint_is_removed(steps, tmp_path, unbroken, caplog):
     assert_same_end(tmp_path, unbroken)
     assert [path.read_bytes() for path in sorted(tmp_path.glob("checkpoints/*.damaged"))] == damaged
     assert caplog.text.count("is damaged") == len(steps)
+    assert ("starts again" in caplog.text) == (steps == [3, 4])
 
 
 def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
@@ -256,6 +284,8 @@ def test_other_data_is_refused_and_moved_data_is_not(kind, tmp_path):
             flip_a_bit(data / "3.cu8", 777)
     with pytest.raises(rffm.ConfigError, match=rf"data: {kind}.*3\.cu8\n.*--allow data"):
         pretrain(short(), run, data, quiet=True)
+    with pytest.raises(rffm.ConfigError, match=r"adding --allow data\.remove_carrier$"):
+        pretrain(short(data__remove_carrier=False), run, data, quiet=True, allow="data")
     assert pretrain(short(), run, moved, quiet=True).checkpoint.exists()
 
 
@@ -303,7 +333,7 @@ def test_files_that_are_not_a_runs_are_left_alone(name, tmp_path):
 def test_a_second_live_run_is_refused(tmp_path, unbroken):
     def second(_):
         with pytest.raises(rffm.RffmError, match="in use by another run"):
-            pretrain(short(), tmp_path, quiet=True)
+            pretrain(short(model__name="never built"), tmp_path, quiet=True)
 
     with before_step(5, second):
         pretrain(short(), tmp_path, quiet=True)
