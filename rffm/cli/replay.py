@@ -21,6 +21,6 @@ def replay(
 
         from rffm.pretrain import replay
 
-        start, step, error = replay(run, data or [], overrides or [])
+        start, step, error = replay(run, data or [], overrides or [], quiet=False)
     if os.environ.get("RANK", "0") == "0":
         print(f"reproduced from {f'the checkpoint of step {start}' if start else 'the seed'}: at step {step} {error}")

@@ -13,6 +13,7 @@ from rffm.checkpoint import checkpoints, read_stored, step_of, whole, write_stor
 from rffm.config import load_config
 from rffm.data import Batches, open_data, with_paths
 from rffm.errors import NonFiniteError, RffmError
+from rffm.pretrain.display import Display
 from rffm.pretrain.folder import SETTINGS, free_name, write_settings, write_text
 from rffm.pretrain.identity import Data
 from rffm.pretrain.ranks import Ranks, join_ranks
@@ -46,7 +47,9 @@ class Replay(NamedTuple):
     error: NonFiniteError
 
 
-def replay(path: str | Path, data: Sequence[str | Path] = (), overrides: Iterable[str] = ()) -> Replay:
+def replay(
+    path: str | Path, data: Sequence[str | Path] = (), overrides: Iterable[str] = (), quiet: bool = True
+) -> Replay:
     """Train from the last checkpoint up to a failure, and return the same error. It raises if that does not come.
 
     `path` is a failure's folder, or a run's for its latest. `data` says where the recordings are, if they have moved.
@@ -63,7 +66,7 @@ def replay(path: str | Path, data: Sequence[str | Path] = (), overrides: Iterabl
         try:
             with ranks.failing_together():
                 if facts["stage"] != "input":  # which the weights have no part in
-                    _catch_up(trainer, step - 1, facts["data"])
+                    _catch_up(trainer, step - 1, facts["data"], quiet or ranks.rank > 0)
                 trainer.done = step - 1
                 found = f"the loss is {trainer.advance(batch).loss:.4f}"
         except NonFiniteError as error:
@@ -74,15 +77,16 @@ def replay(path: str | Path, data: Sequence[str | Path] = (), overrides: Iterabl
         raise RffmError(f"not reproduced ({setting}). In the run, at step {step} {wanted}. Now {found}")
 
 
-def _catch_up(trainer: Trainer, step: int, digest: str) -> None:
+def _catch_up(trainer: Trainer, step: int, digest: str, quiet: bool) -> None:
     if trainer.done == step:
         return
     training, held_out = open_data([], trainer.config)
     if Data.of(training, held_out).digest != digest:
         raise RffmError("the recordings are not those that the run had, so its steps cannot be taken again")
-    with contextlib.closing(trainer.batches(training, range(trainer.done + 1, step + 1))) as batches:
-        for batch in batches:
-            trainer.advance(batch)
+    steps = range(trainer.done + 1, step + 1)
+    with Display(step, quiet) as display, contextlib.closing(trainer.batches(training, steps)) as batches:
+        for number, batch in zip(steps, batches, strict=True):
+            display.trained(number, trainer.advance(batch).loss, None)
 
 
 def _rows(tensors: dict[str, torch.Tensor], ranks: Ranks) -> PatchBatch | None:
