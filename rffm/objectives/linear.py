@@ -10,6 +10,7 @@ from rffm.batch import PatchBatch
 
 TAPS = 16
 RIDGE = 0.3  # in units of one patch's energy
+MATRIX_RIDGE = 100  # in patches
 POSITIONS_AT_ONCE = 1 << 14  # each takes a few matrices of TAPS x TAPS
 EPS = 1e-6  # as in the loss
 
@@ -54,9 +55,28 @@ def _features(batch: PatchBatch) -> Tensor:
     return torch.cat(features)[:, :-1]
 
 
-def fit_gains(batch: PatchBatch, targets: Tensor, counted: Tensor) -> Callable[[PatchBatch], Tensor]:
-    """The predictor. It learns how far to trust each feature at each element: less, the further ahead that lies."""
-    features = _features(batch) * counted[..., None]
-    gram = torch.einsum("bnef,bneg->efg", features, features) + torch.eye(2, device=features.device)
-    gains = torch.linalg.solve(gram, torch.einsum("bnef,bne->ef", features, normalized(targets, counted).double()))
-    return lambda other: (_features(other) * gains).sum(-1).float()
+def fit_predictor(batch: PatchBatch, targets: Tensor, counted: Tensor) -> Callable[[PatchBatch], Tensor]:
+    """Least squares in two stages.
+
+    Gains say how far to trust each feature at its own element: less, the further ahead that lies. A matrix then takes
+    what is left from all elements near the patch's edge, which averages out the noise on a slow signal.
+    """
+    features, wanted = _features(batch), normalized(targets, counted).double()
+    gram = torch.einsum("bne,bnef,bneg->efg", counted.double(), features, features) + torch.eye(2, device=wanted.device)
+    gains = torch.linalg.solve(gram, torch.einsum("bnef,bne->ef", features, wanted))
+
+    whole = counted.all(-1)
+    inputs, left = _near(features)[whole], (wanted - (features * gains).sum(-1))[whole]
+    ridge = MATRIX_RIDGE * torch.eye(inputs.shape[1], device=wanted.device)
+    matrix = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ left)
+
+    def predict(other: PatchBatch) -> Tensor:
+        features = _features(other)
+        return ((features * gains).sum(-1) + _near(features) @ matrix).float()
+
+    return predict
+
+
+def _near(features: Tensor) -> Tensor:
+    """The first samples of the extrapolated patch, and the last of the patch before it."""
+    return torch.cat([features[..., : 2 * TAPS, 0], features[..., -2 * TAPS :, 1]], -1)

@@ -9,7 +9,7 @@ from rffm.batch import PatchBatch
 from rffm.config import Config
 from rffm.models import CausalPatchModel
 from rffm.objectives.base import Task, TaskOutput
-from rffm.objectives.linear import fit_gains
+from rffm.objectives.linear import fit_predictor
 from rffm_kernels import patch_mse
 
 
@@ -39,7 +39,7 @@ class NextPatchPredictionTask(Task):
         return patch_mse(torch.zeros_like(targets), targets, counted, backend=self.backend)
 
     def fit_linear_predictor(self, training: PatchBatch) -> Callable[[PatchBatch], Tensor]:
-        predict = fit_gains(training, *self.targets(training))
+        predict = fit_predictor(training, *self.targets(training))
         return lambda batch: patch_mse(predict(batch), *self.targets(batch), backend=self.backend)
 
     @staticmethod

@@ -1,5 +1,6 @@
 """The loss on held-out data, beside what simple predictors score there."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from rffm.data import Batches
 from rffm.errors import RffmError
 from rffm.pretrain.trainer import Trainer
 
-FITTED_EXAMPLES = 32
+FITTED_EXAMPLES, MOST_FITTED_SAMPLES = 256, 1 << 20
 Losses = dict[str, Callable[[PatchBatch], Tensor | None]]
 
 
@@ -54,8 +55,10 @@ class Validator:
         return self._first._replace(**means)
 
     def _baselines(self) -> Losses:
-        task = self._trainer.task
-        sample = self._training.at(0, self._trainer.device, slice(FITTED_EXAMPLES))  # no step trains on this batch
+        task, config = self._trainer.task, self._training.config
+        examples = min(FITTED_EXAMPLES, max(1, MOST_FITTED_SAMPLES // self._training.source.size))
+        config = config.model_copy(update={"data": config.data.model_copy(update={"batch_size": examples})})
+        sample = dataclasses.replace(self._training, config=config).at(0, self._trainer.device)  # no step trains on it
         linear = task.fit_linear_predictor(sample)
         return {"zero_predictor_loss": task.zero_predictor_loss, "linear_predictor_loss": linear or (lambda _: None)}
 
@@ -68,10 +71,8 @@ class Validator:
                 with step.runtime.autocast():
                     output = trainer.task(batch)
                 sums["terms"] += output.terms
-                for name, loss in {
-                    "validation_loss": output.loss,
-                    **{x: f(batch) for x, f in baselines.items()},
-                }.items():
+                losses = {name: baseline(batch) for name, baseline in baselines.items()}
+                for name, loss in (losses | {"validation_loss": output.loss}).items():
                     if loss is not None:
                         sums[name] += loss.double() * output.terms
         return {name: float(total) for name, total in sums.items()}

@@ -106,9 +106,20 @@ def test_the_linear_predictor_finds_tones_and_nothing_in_noise():
     assert 0.97 < loss(lambda: torch.randn(16, 512, dtype=torch.complex64, generator=generator)) < 1.01
 
 
+def test_the_linear_predictor_averages_out_the_noise_on_a_removed_carrier():
+    """Short windows leave the taps little to go by. Gains alone score 0.57 here."""
+    task, generator = toy_step().task, torch.Generator().manual_seed(0)
+
+    def bursts():
+        tones = torch.exp(6j * torch.rand(256, 1, generator=generator) * torch.arange(64))
+        return rffm.prepare_batch(tones + 0.5 * torch.randn(256, 64, dtype=torch.complex64, generator=generator), 16)
+
+    assert task.fit_linear_predictor(bursts())(bursts()) < 0.53
+
+
 def test_the_linear_predictor_sees_no_later_or_masked_value():
     task, batch, other = toy_step().task, ragged_batch(), ragged_batch(fill=math.nan)
-    predict = linear.fit_gains(other, *task.targets(other))
+    predict = linear.fit_predictor(other, *task.targets(other))
     other.patches[:, 5:] *= -3
     assert torch.equal(predict(batch)[:, :5], predict(other)[:, :5])
     targets, counted = task.targets(batch)
