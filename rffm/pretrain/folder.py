@@ -64,7 +64,7 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
     step = start.step if start else 0
     for path, error in damaged.items():
         set_aside(path, error)
-    if earlier and step < (latest := min(earlier_step, last_before_decay(earlier.train))):
+    if earlier and step < (latest := min(earlier_step, *map(last_before_decay, (earlier.train, config.train)))):
         log.warning("Step %s, the last before the decay, has no whole checkpoint. Going back to step %s", latest, step)
     elif not earlier and (damaged or _has_rows(run)):
         log.warning("%s has no whole checkpoint, so the run starts again from its first step", run)

@@ -52,7 +52,8 @@ class Ranks:
     def add_up(self, tensor: Tensor) -> None:
         """Only straight after a `gather`."""
         with self._connected():
-            dist.all_reduce(tensor, group=self._nccl if tensor.is_cuda else self._gloo)
+            if self.size > 1:
+                dist.all_reduce(tensor, group=self._nccl if tensor.is_cuda else self._gloo)
 
     def from_first(self, checkpoint: Checkpoint | None) -> Checkpoint:
         """Rank 0's checkpoint, so that no other needs to see the run's folder."""
@@ -105,9 +106,8 @@ class Ranks:
             yield
         except RuntimeError as error:
             self._lost = True
-            reason = re.sub(r"^\[.*?\] ", "", str(error).strip()).partition(". ")[
-                0
-            ]  # less gloo's source line and advice
+            # Less gloo's source line and advice.
+            reason = re.sub(r"^\[.*?\] ", "", str(error).strip()).partition(". ")[0]
             raise LostRankError(f"rank {self.rank} has lost another rank ({reason:.200})") from error
 
     @functools.cached_property
