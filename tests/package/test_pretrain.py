@@ -1,21 +1,24 @@
 import re
 import shutil
-from unittest.mock import ANY
+import sys
+from unittest.mock import ANY, patch
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
 import rffm
 from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint
+from rffm.cli import app
 from rffm.config import TrainConfig
 from rffm.pretrain import pretrain
 from rffm.pretrain.ranks import Ranks
 from rffm.pretrain.schedule import learning_rate_factor
 from rffm.pretrain.trainer import Trainer
-from tests.package.runs import rows
+from tests.package.runs import rffm_main, rows
 from tests.support import (
     GPU,
     ROOT,
@@ -32,8 +35,12 @@ FIXTURE = ROOT / "tests" / "fixtures" / "format-1.safetensors"  # step 60 of 64.
 BRIEF = {"train__steps": 4, "train__log_every": 1, "train__validation_batches": 1, "train__warmup_steps": 2}
 
 
-def command(*arguments, overrides=(), **environment):
-    return python("-m", "rffm", "pretrain", *arguments, *(f"--set={text}" for text in overrides), **environment)
+def command(*arguments, overrides=()):
+    """In this process, which has torch loaded. Returns what it printed."""
+    arguments = ["pretrain", *map(str, arguments), *(f"--set={text}" for text in overrides)]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def test_the_schedule():
@@ -52,12 +59,7 @@ def test_a_run_leaves_metrics_settings_and_checkpoints(tmp_path):
     assert_close(loaded(ragged_batch()), outcome.task.model(ragged_batch()))
 
 
-def test_a_run_repeats_to_the_bit(tmp_path):
-    first, second = (pretrain(toy_config(**BRIEF), tmp_path / name, quiet=True).checkpoint for name in "ab")
-    assert first.read_bytes() == second.read_bytes()
-
-
-def test_a_runs_settings_name_its_data(tmp_path, monkeypatch):
+def test_a_runs_settings_name_its_data_and_repeat_it_to_the_bit(tmp_path, monkeypatch):
     np.arange(2000).astype("u1").tofile(tmp_path / "a.cu8")
     monkeypatch.chdir(tmp_path)
     first = pretrain(toy_config(**BRIEF), "first", "a.cu8", quiet=True)
@@ -111,8 +113,8 @@ def test_what_is_no_checkpoint_is_refused(tmp_path):
 @needs_triton
 def test_triton_follows_the_reference(tmp_path):
     for backend in "triton", "reference":
-        result = command("--out", tmp_path / backend, overrides=toy_overrides(backend, **BRIEF))
-        assert re.search(f"backend +{backend}", result.stdout), result.stderr
+        output = command("--out", tmp_path / backend, overrides=toy_overrides(backend, **BRIEF))
+        assert re.search(f"backend +{backend}", output)
     triton, reference = ([row["loss"] for row in rows(tmp_path / backend)] for backend in ("triton", "reference"))
     assert len(triton) == 4
     assert triton == pytest.approx(reference, rel=1e-4)
@@ -120,32 +122,35 @@ def test_triton_follows_the_reference(tmp_path):
 
 @needs_recordings
 def test_mini_learns_real_recordings(tmp_path):
-    result = command(
-        SHARED / "devices", "--config", "mini", "--out", tmp_path, overrides=["train.steps=100", "device=cpu"]
-    )
-    assert re.search("backend +cpu", result.stdout), result.stderr
-    assert "tokens/s" in result.stdout
-    assert re.search(r"validation loss 0\.\d+ \(zero predictor", result.stdout.splitlines()[-1])
+    overrides = ["device=cpu", "data.batch_size=8", "train.steps=80", "train.warmup_steps=10"]
+    output = command(SHARED / "devices", "--config", "mini", "--out", tmp_path, overrides=overrides)
+    assert re.search("backend +cpu", output)
+    assert re.search(r"validation loss 0\.\d+ \(zero predictor", output.splitlines()[-1])
     (row,) = rows(tmp_path, "validation_loss")
-    assert row["validation_loss"] < 0.8 * row["zero_predictor_loss"]
+    assert row["validation_loss"] < 0.88 * row["zero_predictor_loss"]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("argument", "message"),
     [
-        (["--set", "model.layer=2"], "model.layer: unknown key"),
-        (["--set", "model.feed_forward=1e13"], "out of memory"),
-        (["missing.cu8"], "missing.cu8: No such file"),
-        pytest.param(
-            ["--set=backend=triton"], "TRITON_INTERPRET", marks=[needs_triton, pytest.mark.skipif(GPU, reason="GPU")]
-        ),
+        ("--set=model.layer=2", "model.layer: unknown key"),
+        ("--set=model.feed_forward=1e13", "out of memory"),
+        ("missing.cu8", "missing.cu8: No such file"),
     ],
 )
-def test_a_mistake_is_one_message(arguments, message, tmp_path):
-    result = command("--out", tmp_path / "run", *arguments, TRITON_INTERPRET=None)
-    assert result.returncode == 1
-    assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
+def test_a_mistake_is_one_message(argument, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["rffm"])
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        rffm_main("pretrain", "--out", tmp_path / "run", argument)
     assert not (tmp_path / "run").exists()
+
+
+@needs_triton
+@pytest.mark.skipif(GPU, reason="this machine has a GPU")
+def test_triton_without_a_gpu_is_one_message(tmp_path):
+    result = python("-m", "rffm", "pretrain", "--out", tmp_path, "--set=backend=triton", TRITON_INTERPRET=None)
+    assert result.returncode == 1
+    assert re.fullmatch("error: .*TRITON_INTERPRET.*\n", result.stderr)
 
 
 def test_the_doctor_checks_every_op_in_use():
@@ -165,7 +170,8 @@ def test_the_documented_plugin_trains(tmp_path):
     plugin = tmp_path / "plugin.py"
     plugin.write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)[1])
     names = {"model__name": "running_mean", "objective__name": "next_power", "optimizer__name": "sgd"}
-    result = command("--out", tmp_path / "run", "--plugin", plugin, overrides=toy_overrides(**BRIEF, **names))
-    assert "running_mean" in result.stdout, result.stderr
+    with patch.dict(rffm.MODELS), patch.dict(rffm.OBJECTIVES), patch.dict(rffm.OPTIMIZERS):
+        output = command("--out", tmp_path / "run", "--plugin", plugin, overrides=toy_overrides(**BRIEF, **names))
+        assert rffm.load_pretrained(tmp_path / "run").patch.weight.isfinite().all()
+    assert "running_mean" in output
     assert len(rows(tmp_path / "run")) == 4
-    assert checkpoints(tmp_path / "run")

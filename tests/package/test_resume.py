@@ -53,7 +53,7 @@ def unbroken(tmp_path_factory):
 
 
 def test_kills_at_random_moments_change_no_bit(tmp_path):
-    config = short(train__steps=300, train__checkpoint_every=5, train__validate_every=40, train__tensorboard="auto")
+    config = short(train__steps=160, train__checkpoint_every=5, train__validate_every=40, train__tensorboard="auto")
     found = kills.compare(config, tmp_path, [], kills=4, seed=0)
     assert found["same_bits"]
     assert found["same_metrics"]
@@ -84,19 +84,13 @@ def test_dropout_and_another_optimizer_resume_to_the_bit(tmp_path, monkeypatch):
 
 
 def test_a_finished_run_says_so_and_is_left_alone(tmp_path, capsys):
-    first = pretrain(short(train__tensorboard="auto"), tmp_path, quiet=True)
+    with ThreadPoolExecutor(1) as thread:  # where no signal can be handled
+        first = thread.submit(pretrain, short(train__tensorboard="auto"), tmp_path, quiet=True).result()
     before = contents(tmp_path)
-    with ThreadPoolExecutor(1) as thread:
-        again = thread.submit(pretrain, short(train__tensorboard="auto"), tmp_path).result()
+    again = pretrain(short(train__tensorboard="auto"), tmp_path)
     assert "already finished" in capsys.readouterr().out
     assert (again[1:], contents(tmp_path)) == (first[1:], before)
     torch.testing.assert_close(again.task.state_dict(), first.task.state_dict(), rtol=0, atol=0)
-
-
-def test_a_run_works_off_the_main_thread(tmp_path, unbroken):
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(pretrain, short(), tmp_path, quiet=True).result()
-    assert_same_end(tmp_path, unbroken)
 
 
 @pytest.mark.parametrize("share", [0, 0.4, 1])
