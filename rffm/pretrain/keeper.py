@@ -57,7 +57,7 @@ class Keeper:
         step, train = self.trainer.done, self.train
         if self._writing and self._writing.done():
             self._wait()
-        best = self._best(step) if step in self.metrics.validations else []
+        best = self._best(step).values() if step in self.metrics.validations else []
         if step % train.checkpoint_every == 0 or step in (last_before_decay(train), train.steps, *best):
             self._save()
 
@@ -69,7 +69,8 @@ class Keeper:
     def finish(self) -> tuple[Validation | None, Path | None]:
         """The last validation, and the best checkpoint."""
         self._wait()
-        if (best := max(self._best(), default=None)) is None:  # on the latest validation set
+        last = self.metrics.validations.get(self.train.steps)
+        if not last or (best := self._best().get(last.get("validation_set"))) is None:
             return None, None
         path, loss = checkpoint_path(self.run, best), self.metrics.validations[best]["validation_loss"]
         if best != self.train.steps:
@@ -80,17 +81,21 @@ class Keeper:
         self._thread.shutdown()
         self._wait()
 
-    def _best(self, *candidates: int) -> list[int]:
+    def _best(self, *candidates: int) -> dict[int | None, int]:
         """The best step on each validation set. Allowed changes give a run several, whose losses do not compare."""
         rows = self.metrics.validations
         steps = sorted(rows.keys() & {*self._steps, *candidates}, key=lambda x: (rows[x]["validation_loss"], x))
-        return list({rows[step].get("validation_set"): step for step in reversed(steps)}.values())
+        return {rows[step].get("validation_set"): step for step in reversed(steps)}
 
     def _save(self) -> None:
         self._wait()  # first, so that there is never a second copy in memory
         checkpoint = self.trainer.snapshot(data=self.data.digest)
         self._steps.add(checkpoint.step)
-        kept = {*sorted(self._steps)[-self.train.keep_checkpoints :], *self._best(), last_before_decay(self.train)}
+        kept = {
+            *sorted(self._steps)[-self.train.keep_checkpoints :],
+            *self._best().values(),
+            last_before_decay(self.train),
+        }
         self._steps, old = self._steps & kept, self._steps - kept
         self._writing = self._thread.submit(self._write, checkpoint, old)
 
