@@ -1,8 +1,11 @@
 """Objectives turn a model's hidden states into a loss."""
 
+import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from rffm.config import Config, registered
 from rffm.models import MODELS, CausalPatchModel, Qwen3CausalIQ
@@ -23,11 +26,14 @@ def build_task(config: Config, initialize: bool = True) -> Task:
     model = registered(MODELS, config.model.name, "model.name")
     objective = registered(OBJECTIVES, config.objective.name, "objective.name")
     device = Runtime.of(config).device
-    # Only ours are known to hold nothing beside their state_dict.
-    if not initialize and model is Qwen3CausalIQ and objective is NextPatchPredictionTask:
-        with torch.device("meta"):
-            task = objective(model(config), config)
-        return task.to_empty(device=device)
-    with torch.random.fork_rng(devices=[]):
+    ours = model is Qwen3CausalIQ and objective is NextPatchPredictionTask  # others may draw what they do not store
+    with torch.random.fork_rng(devices=[]), _NoDraws() if ours and not initialize else contextlib.nullcontext():
         torch.default_generator.manual_seed(config.seed)
         return objective(model(config), config).to(device)
+
+
+class _NoDraws(TorchFunctionMode):
+    """The meta device would do, but its ops run in Python, and take longer than a small model's draws."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return args[0] if func is torch.Tensor.normal_ else func(*args, **kwargs or {})
