@@ -1,5 +1,6 @@
 """A run's curves, and its predictions beside the truth."""
 
+import math
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -28,7 +29,7 @@ def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     points = {key: array("d") for key in (*LOSSES, *BASELINES, *SMALL)}
     for row in rows:
         for key, found in points.items():
-            if isinstance(value := row.get(key), NUMBERS):
+            if isinstance(value := row.get(key), NUMBERS) and math.isfinite(value):
                 found.append(row["step"])
                 found.append(value)
     return {key: np.array(found).reshape(-1, 2).T for key, found in points.items() if found}
@@ -51,8 +52,11 @@ def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
     axes["loss"].set_title(title, parse_math=False)
     axes["loss"].legend(loc="upper right")
     for key, label in SMALL.items():
-        highest = _plot(axes[key], curves[key], color="C0", linewidth=1) if key in curves else 0
-        axes[key].set(ylabel=label, ylim=(0, 1.2 * highest or 1))
+        points = curves.get(key, np.empty((2, 0)))
+        _plot(axes[key], points, color="C0", linewidth=1)
+        least, most = points[1].min(initial=np.inf), points[1].max(initial=0)
+        spiky = key == "gradient_norm" and 0 < 30 * least < most
+        axes[key].set(ylabel=label, **{"yscale": "log"} if spiky else {"ylim": (0, 1.1 * most or 1)})
     axes[key].set_xlabel("Step")
     axes[key].ticklabel_format(axis="x", scilimits=(0, 4), useMathText=True)
     for each in axes.values():
@@ -60,16 +64,15 @@ def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
     return figure
 
 
-def _plot(axes: "Axes", points: np.ndarray, **style: Any) -> float:
-    """Many points become the medians of stretches, in a band from their least to their most. Returns the line's top."""
-    steps, values = points[:, np.isfinite(points[1])]
+def _plot(axes: "Axes", points: np.ndarray, **style: Any) -> None:
+    """Many points become the medians of stretches, in a band from their least to their most."""
+    steps, values = points
     if len(steps) > MOST_POINTS:
         stretches = np.array_split(values, MOST_POINTS)
         steps = np.array([x.mean() for x in np.array_split(steps, MOST_POINTS)])
         least, values, most = np.array([(x.min(), np.median(x), x.max()) for x in stretches]).T
         axes.fill_between(steps, least, most, color=style["color"], alpha=0.25, linewidth=0)
     axes.plot(steps, values, **style | ({"marker": ""} if len(steps) > MOST_MARKERS else {}))
-    return values.max(initial=0)
 
 
 def draw_predictions(true: np.ndarray, predicted: np.ndarray, labels: Sequence[str], title: str) -> "Figure":
