@@ -48,6 +48,8 @@ def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
             steps, values = curves[key]
             changes = np.append(np.diff(values) != 0, True)
             axes["loss"].step([0, *steps[changes]], [values[0], *values[changes]], **style)
+    if "loss" in curves and 0 < 3 * (first := curves["loss"][1, 0]) < axes["loss"].get_ylim()[1]:
+        axes["loss"].set_ylim(0, 3 * first)  # a divergence would flatten all that came before it
     axes["loss"].set(xlabel="Step", ylabel="Loss")
     axes["loss"].set_title(title, parse_math=False)
     axes["loss"].legend(loc="upper right")

@@ -139,11 +139,12 @@ def test_a_run_shows_its_speed_and_fits_its_baselines_once(tmp_path, capsys, mon
     assert per_step == pytest.approx([3 * 9, 3 * 9 * 4], rel=0.01)
 
 
-def test_a_long_curve_is_thinned_and_keeps_its_spike():
-    curves = curves_of({"step": step, "loss": 9 if step == 1234 else 1.0} for step in range(1, 5000))
+@pytest.mark.parametrize("spike", [2, 1e30])
+def test_a_long_curve_is_thinned_and_shows_a_spike_without_going_flat(spike):
+    curves = curves_of({"step": step, "loss": spike if step == 1234 else 1.0} for step in range(1, 5000))
     axes = draw_curves(curves, "long").axes[0]
     assert len(axes.lines[0].get_xdata()) == MOST_POINTS
-    assert axes.get_ylim()[1] > 9
+    assert 2 < axes.get_ylim()[1] <= 3
 
 
 def test_the_report_draws_curves_and_predictions(tmp_path):
