@@ -74,7 +74,9 @@ def _plot(axes: "Axes", points: np.ndarray, **style: Any) -> None:
         steps = np.array([x.mean() for x in np.array_split(steps, MOST_POINTS)])
         least, values, most = np.array([(x.min(), np.median(x), x.max()) for x in stretches]).T
         axes.fill_between(steps, least, most, color=style["color"], alpha=0.25, linewidth=0)
-    axes.plot(steps, values, **style | ({"marker": ""} if len(steps) > MOST_MARKERS else {}))
+    if len(steps) > MOST_MARKERS:
+        style["marker"] = ""
+    axes.plot(steps, values, **style)
 
 
 def draw_predictions(true: np.ndarray, predicted: np.ndarray, labels: Sequence[str], title: str) -> "Figure":
