@@ -1,10 +1,12 @@
 """The stored format: one safetensors file, with JSON in its header. Loading it executes nothing."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 import zlib
 from collections import Counter
@@ -33,7 +35,9 @@ def atomically(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(PARTIAL, ".", path.parent) as folder:  # safetensors adds a file of its own
             yield (partial := Path(folder, "file"))
-            partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+            (usual := Path(folder, "usual")).touch()
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                shutil.copymode(usual, partial)  # safetensors makes it private, whatever the umask
             sync(partial)
             partial.replace(path)
         sync(path.parent)
@@ -45,6 +49,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 
@@ -64,11 +71,13 @@ def read_stored(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         Path(path).open("rb").close()  # a file that is out of reach is not damaged
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["rffm"])
+            if "rffm" not in (metadata := file.metadata() or {}):
+                raise ValueError("it is a safetensors file without rffm's header")
+            header = json.loads(metadata["rffm"])
             if header["format"] > FORMAT_VERSION:
                 raise RffmError(f"{path} has format {header['format']}, from a newer rffm; upgrade to open it")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):  # the first files have none
+        if header.pop("checksum", None) != _checksum(header, tensors):
             raise ValueError("its contents do not match its checksum")
     except OSError as error:
         raise RffmError(f"{path} could not be read: {error.strerror or error}") from error
@@ -104,7 +113,7 @@ class Checkpoint(NamedTuple):
         header = {"step": step, "config": config.model_dump(), "optimizer": optimizer.state_dict(), **more}
         header = json.loads(json.dumps(header, default=set_aside))
         for name, parameter in task.named_parameters():
-            if not parameter.isfinite().all():
+            if not (parameter.sum().isfinite() or parameter.isfinite().all()):  # the sum is quicker, and may overflow
                 raise RffmError(f"step {step} was not saved, because {name} holds NaN or infinity")
         copies = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
         return cls(header, copies)
@@ -132,8 +141,10 @@ class Checkpoint(NamedTuple):
             raise RffmError(f"the checkpoint's weights do not fit the model that it describes: {error}") from error
 
     def optimizer_state(self) -> dict[str, Any]:
+        """With the checkpoint's own tensors, which may be mapped from its file."""
+
         def put_back(entry: dict[str, Any]) -> Any:
-            return self.tensors[entry["tensor"]].clone() if entry.keys() == {"tensor"} else entry
+            return self.tensors[entry["tensor"]] if entry.keys() == {"tensor"} else entry
 
         stored = json.loads(json.dumps(self.header["optimizer"]), object_hook=put_back)
         return stored | {"state": {int(key) if key.isdigit() else key: x for key, x in stored["state"].items()}}
@@ -170,8 +181,9 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint, or the newest whole one in a run's folder. Its `.config` has the run's settings."""
     if not (path := Path(path)).is_dir():
         return Checkpoint.read(path)
-    if (newest := next(whole(checkpoints(path)), None)) is None:
-        raise RffmError(f"{path} holds no checkpoint{' that is whole' if checkpoints(path) else ''}")
+    paths = checkpoints(path) or (checkpoints(path.parent) if path.name == "checkpoints" else [])
+    if (newest := next(whole(paths), None)) is None:
+        raise RffmError(f"{path} holds no checkpoint{' that is whole' if paths else ''}")
     return newest
 
 
@@ -183,6 +195,7 @@ def load_pretrained(path: str | Path | Checkpoint, device: str = "auto", backend
 def load_task(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> Task:
     """The same with its objective, which holds the prediction head."""
     checkpoint = path if isinstance(path, Checkpoint) else open_checkpoint(path)
-    task = build_task(validate(checkpoint.header["config"] | {"device": str(device), "backend": backend}))
+    config = validate(checkpoint.header["config"] | {"device": str(device), "backend": backend})
+    task = build_task(config, initialize=False)
     checkpoint.load_weights(task)
     return task.eval()

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from unittest import mock
 
 import matplotlib.image
 import numpy as np
@@ -12,10 +13,11 @@ import torch
 from typer.testing import CliRunner
 
 import rffm
-from rffm.checkpoint import Checkpoint, checkpoints, read_stored
+from rffm.checkpoint import Checkpoint, checkpoints, read_stored, write_stored
 from rffm.cli import app
 from rffm.objectives import linear
-from rffm.pretrain import pretrain, replay
+from rffm.pretrain import pictures, pretrain, replay
+from rffm.report.curves import MOST_POINTS, curves_of, draw_curves
 from tests.package.runs import Trap, before_step, rows, short, write_recordings
 from tests.support import ragged_batch, toy_step
 
@@ -104,9 +106,20 @@ def test_the_linear_predictor_finds_tones_and_nothing_in_noise():
     assert 0.97 < loss(lambda: torch.randn(16, 512, dtype=torch.complex64, generator=generator)) < 1.01
 
 
+def test_the_linear_predictor_averages_out_the_noise_on_a_removed_carrier():
+    """Short windows leave the taps little to go by. Gains alone score 0.57 here."""
+    task, generator = toy_step().task, torch.Generator().manual_seed(0)
+
+    def bursts():
+        tones = torch.exp(6j * torch.rand(256, 1, generator=generator) * torch.arange(64))
+        return rffm.prepare_batch(tones + 0.5 * torch.randn(256, 64, dtype=torch.complex64, generator=generator), 16)
+
+    assert task.fit_linear_predictor(bursts())(bursts()) < 0.53
+
+
 def test_the_linear_predictor_sees_no_later_or_masked_value():
     task, batch, other = toy_step().task, ragged_batch(), ragged_batch(fill=math.nan)
-    predict = linear.fit_gains(other, *task.targets(other))
+    predict = linear.fit_predictor(other, *task.targets(other))
     other.patches[:, 5:] *= -3
     assert torch.equal(predict(batch)[:, :5], predict(other)[:, :5])
     targets, counted = task.targets(batch)
@@ -126,6 +139,14 @@ def test_a_run_shows_its_speed_and_fits_its_baselines_once(tmp_path, capsys, mon
     assert per_step == pytest.approx([3 * 9, 3 * 9 * 4], rel=0.01)
 
 
+@pytest.mark.parametrize("spike", [2, 1e30])
+def test_a_long_curve_is_thinned_and_shows_a_spike_without_going_flat(spike):
+    curves = curves_of({"step": step, "loss": spike if step == 1234 else 1.0} for step in range(1, 5000))
+    axes = draw_curves(curves, "long").axes[0]
+    assert len(axes.lines[0].get_xdata()) == MOST_POINTS
+    assert 2 < axes.get_ylim()[1] <= 3
+
+
 def test_the_report_draws_curves_and_predictions(tmp_path):
     run, data = tmp_path / "run", write_recordings(tmp_path / "data")
     pretrain(short(), run, data, quiet=True)
@@ -138,3 +159,17 @@ def test_the_report_draws_curves_and_predictions(tmp_path):
     assert (tmp_path / "curves.png").exists()
     with pytest.raises(rffm.RffmError, match=r"metrics\.jsonl could not be read"):
         invoke("report", tmp_path)
+
+
+def test_the_report_of_a_gpus_run_needs_no_gpu_and_notices_other_recordings(tmp_path, monkeypatch):
+    run, data, titles = tmp_path / "run", write_recordings(tmp_path / "data"), []
+    header, tensors = read_stored(path := pretrain(short(train__steps=1), run, data, quiet=True).checkpoint)
+    header["config"] |= {"device": "cuda", "backend": "triton"}
+    write_stored(path, tensors, header)
+    monkeypatch.setattr(pictures, "draw_predictions", lambda *arguments: titles.append(arguments[-1]))
+    monkeypatch.setattr(pictures, "open_data", mock.Mock(wraps=pictures.open_data))
+    pictures._predictions(run, [])
+    (data / "1.cu8").unlink()
+    pictures._predictions(run, [])
+    assert pictures.open_data.call_args.args[1].backend == "auto"  # the tests' interpreter would let triton pass
+    assert [("held-out" in title, "not the run's" in title) for title in titles] == [(True, False), (False, True)]

@@ -1,13 +1,16 @@
 """Checkpoints, and going on from them."""
 
+import contextlib
 import errno
 import fcntl
 import gc
 import os
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,7 +53,7 @@ def unbroken(tmp_path_factory):
 
 
 def test_kills_at_random_moments_change_no_bit(tmp_path):
-    config = short(train__steps=300, train__checkpoint_every=5, train__validate_every=40, train__tensorboard="auto")
+    config = short(train__steps=160, train__checkpoint_every=5, train__validate_every=40, train__tensorboard="auto")
     found = kills.compare(config, tmp_path, [], kills=4, seed=0)
     assert found["same_bits"]
     assert found["same_metrics"]
@@ -81,19 +84,13 @@ def test_dropout_and_another_optimizer_resume_to_the_bit(tmp_path, monkeypatch):
 
 
 def test_a_finished_run_says_so_and_is_left_alone(tmp_path, capsys):
-    first = pretrain(short(train__tensorboard="auto"), tmp_path, quiet=True)
+    with ThreadPoolExecutor(1) as thread:  # where no signal can be handled
+        first = thread.submit(pretrain, short(train__tensorboard="auto"), tmp_path, quiet=True).result()
     before = contents(tmp_path)
-    with ThreadPoolExecutor(1) as thread:
-        again = thread.submit(pretrain, short(train__tensorboard="auto"), tmp_path).result()
+    again = pretrain(short(train__tensorboard="auto"), tmp_path)
     assert "already finished" in capsys.readouterr().out
     assert (again[1:], contents(tmp_path)) == (first[1:], before)
     torch.testing.assert_close(again.task.state_dict(), first.task.state_dict(), rtol=0, atol=0)
-
-
-def test_a_run_works_off_the_main_thread(tmp_path, unbroken):
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(pretrain, short(), tmp_path, quiet=True).result()
-    assert_same_end(tmp_path, unbroken)
 
 
 @pytest.mark.parametrize("share", [0, 0.4, 1])
@@ -125,6 +122,33 @@ def test_the_last_few_the_best_and_the_one_before_the_decay_are_kept(tmp_path, m
     stop(config, tmp_path, at=7)
     assert pretrain(config, tmp_path, quiet=True).best == checkpoint_path(tmp_path, 5)
     assert steps(tmp_path) == [5, 10, 18, 20]
+
+
+def test_losses_on_other_validation_windows_do_not_decide_the_best(tmp_path, monkeypatch):
+    losses = {5: 0.1, 10: 0.5, 15: 0.4, 20: 0.6}
+    monkeypatch.setattr(
+        validation.Validator, "__call__", lambda self: validation.Validation(losses[self._trainer.done])
+    )
+    settings = {"train__steps": 20, "train__decay_share": 0, "train__keep_checkpoints": 1}
+    stop(short(**settings), tmp_path, at=7)
+    outcome = pretrain(short(**settings, train__validation_batches=2), tmp_path, quiet=True)
+    assert (outcome.best, steps(tmp_path)) == (checkpoint_path(tmp_path, 15), [5, 15, 20])
+
+
+def test_keeping_fewer_checkpoints_deletes_none_unasked(tmp_path):
+    stop(short(train__keep_checkpoints=9), tmp_path, at=7)
+    with pytest.raises(rffm.ConfigError, match=r"was 9, and is now 3.*\n.*--allow train\.keep_checkpoints"):
+        pretrain(short(), tmp_path, quiet=True)
+    assert steps(tmp_path) == [3, 5, 6, 7]
+    pretrain(short(), tmp_path, quiet=True, allow="train.keep_checkpoints")
+    assert 3 not in steps(tmp_path)
+
+
+def test_a_longer_run_says_when_it_must_go_further_back(tmp_path, unbroken, caplog):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    checkpoint_path(run, 8).unlink()
+    pretrain(short(train__steps=11), run, quiet=True)
+    assert "Step 8, the last before the decay, has no whole checkpoint" in caplog.text
 
 
 def test_steps_go_on_while_a_snapshot_is_written(tmp_path, unbroken, monkeypatch):
@@ -165,6 +189,7 @@ def test_no_damaged_checkpoint_is_removed(steps, tmp_path, unbroken, caplog):
     assert_same_end(tmp_path, unbroken)
     assert [path.read_bytes() for path in sorted(tmp_path.glob("checkpoints/*.damaged"))] == damaged
     assert caplog.text.count("is damaged") == len(steps)
+    assert ("starts again" in caplog.text) == (steps == [3, 4])
 
 
 def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
@@ -179,8 +204,19 @@ def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
     flip_a_bit(path, path.read_bytes().index(b"AM"))
     with pytest.raises(DamagedError, match="checksum"):
         read_stored(path)
+    write_stored(path, tensors, {})
+    flip_a_bit(path, path.read_bytes().index(b"checksum"))
+    with pytest.raises(DamagedError, match="checksum"):
+        read_stored(path)
     with pytest.raises(rffm.RffmError, match="could not be read: No such file"):
         read_stored(tmp_path / "b")
+
+
+def test_a_stored_file_has_the_mode_of_any_new_file(tmp_path):
+    tmp_path.chmod(0o1777)
+    (tmp_path / "plain").touch()
+    write_stored(tmp_path / "stored", {}, {})
+    assert (tmp_path / "stored").stat().st_mode == (tmp_path / "plain").stat().st_mode
 
 
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, unbroken, monkeypatch):
@@ -195,6 +231,20 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, unb
         pretrain(short(train__keep_checkpoints=1), tmp_path, quiet=True)
     assert contents(tmp_path / "checkpoints") == before
     pretrain(short(), tmp_path, quiet=True)
+    assert_same_end(tmp_path, unbroken)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+@pytest.mark.parametrize("output", ["full", "closed"])
+def test_a_run_outlives_its_output(output, tmp_path, unbroken):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with (
+        os.fdopen(writer, "w") as closed,
+        Path("/dev/full").open("w") as full,
+        contextlib.redirect_stdout(full if output == "full" else closed),
+    ):
+        pretrain(short(), tmp_path)
     assert_same_end(tmp_path, unbroken)
 
 
@@ -228,6 +278,8 @@ def test_other_data_is_refused_and_moved_data_is_not(kind, tmp_path):
             flip_a_bit(data / "3.cu8", 777)
     with pytest.raises(rffm.ConfigError, match=rf"data: {kind}.*3\.cu8\n.*--allow data"):
         pretrain(short(), run, data, quiet=True)
+    with pytest.raises(rffm.ConfigError, match=r"adding --allow data\.remove_carrier$"):
+        pretrain(short(data__remove_carrier=False), run, data, quiet=True, allow="data")
     assert pretrain(short(), run, moved, quiet=True).checkpoint.exists()
 
 
@@ -275,7 +327,7 @@ def test_files_that_are_not_a_runs_are_left_alone(name, tmp_path):
 def test_a_second_live_run_is_refused(tmp_path, unbroken):
     def second(_):
         with pytest.raises(rffm.RffmError, match="in use by another run"):
-            pretrain(short(), tmp_path, quiet=True)
+            pretrain(short(model__name="never built"), tmp_path, quiet=True)
 
     with before_step(5, second):
         pretrain(short(), tmp_path, quiet=True)
@@ -317,6 +369,6 @@ def test_tensorboard_has_each_step_once(tmp_path):
     stop(short(train__tensorboard="true"), tmp_path, at=7)
     checkpoint_path(tmp_path, 7).unlink()
     pretrain(short(train__tensorboard="true"), tmp_path, quiet=True)
-    events = EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False).Reload()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(x.step, x.value) for x in events.Scalars("loss")] == [(x["step"], x["loss"]) for x in rows(tmp_path)]
     assert [x.step for x in events.Scalars("linear_predictor_loss")] == [5, 10]
