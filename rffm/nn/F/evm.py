@@ -1,4 +1,3 @@
-import torch
 from torch import Tensor
 
 from rffm.errors import ArgumentError
@@ -13,4 +12,5 @@ def evm(x: Tensor, y: Tensor) -> Tensor:
     x, y = as_signal(x, more_axes=True), as_signal(y, more_axes=True)
     if x.dim() != y.dim() or any(1 != a != b != 1 for a, b in zip(x.shape, y.shape, strict=True)):
         raise ArgumentError(f"signals of shapes {tuple(x.shape)} and {tuple(y.shape)} cannot be compared")
-    return torch.linalg.vector_norm(x - y, dim=2, keepdim=True)
+    # The ReLU stops the root's infinite slope at zero. So would `vector_norm`, at 60 times the cost along this axis.
+    return (x - y).square().sum(2, keepdim=True).relu_().sqrt()

@@ -1,7 +1,5 @@
-import torch
 from torch import Tensor, nn
 
-from rffm.nn.F import energy
 from rffm.nn.F.signal import as_signal
 
 
@@ -13,6 +11,7 @@ class PowerNormalization(nn.Module):
         # Dividing by the peak first keeps the squares in range at any gain. The result does not depend on it.
         peak = signal.detach().abs().amax((2, 3), keepdim=True)
         silent = peak == 0
-        signal = signal / torch.where(silent, 1, peak)
-        signal = signal / torch.where(silent, 1, energy(signal)[:, :, None, None]).sqrt()
+        signal = signal / peak.masked_fill(silent, 1)
+        per_rail = (signal * signal).mean((2, 3), keepdim=True)
+        signal = signal * (per_rail + per_rail).masked_fill(silent, 1).rsqrt()
         return signal.to(x.dtype) if x.is_floating_point() else signal
