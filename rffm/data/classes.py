@@ -13,6 +13,7 @@ from rffm.recordings.sigmf_metadata import tidy
 
 Labels = Literal["folders", "annotations"]
 FORMS = "Give a folder with a folder for each class, SigMF with labelled annotations, or a RadioML file"
+SETS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 def find_classes(path: str | Path, datatype: str | None, labels: Labels | None) -> dict[Recording, str | None]:
@@ -25,6 +26,11 @@ def find_classes(path: str | Path, datatype: str | None, labels: Labels | None) 
     if (labels or _choose(folders, loose, datatype)) == "folders":
         if not folders:
             raise RecordingError(f"{root}: it holds no class folder with captures in it")
+        if labels is None and len(folders) > 1 and {folder.name.lower() for folder in folders} <= SETS:
+            raise RecordingError(
+                f"{root}: {listed([folder.name for folder in folders])} look like the parts of a split, and not like "
+                'classes. Give one of them. If they are classes, set labels to "folders"'
+            )
         _warn(root, "these folders hold no capture, and are no classes", [f.name for f in files if f not in folders])
         _warn(root, "these files are in no class folder, and are left out", [file.name for file in loose])
         return _by_folder(folders, warn=labels is None)

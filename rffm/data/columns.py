@@ -1,8 +1,11 @@
 """The columns that mean something to rffm."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from rffm.errors import ArgumentError, listed
 
@@ -22,8 +25,20 @@ def column_of(df: pd.DataFrame, name: Hashable) -> pd.Series:
     return column.map(_hashable) if pd.api.types.infer_dtype(column).startswith("mixed") else column
 
 
-def has_origin(df: pd.DataFrame) -> bool:
-    return set(ORIGIN) <= set(df.columns)
+def check_names(names: Iterable[str]) -> None:
+    if any(name in RAILS for name in names):
+        raise ArgumentError("I and Q are the columns of the samples. Give the metadata other names")
+
+
+def by_position(name: str, values: Any, count: int) -> Any:
+    """Values for a new column. pandas would match a Series by its index, and refuse an array of shape (N, 1)."""
+    if isinstance(values, pd.Series):
+        values = values.array
+    elif isinstance(values, np.ndarray | Tensor) and (values := np.asarray(values)).ndim > 1:
+        values = values.reshape(-1) if values.size == len(values) else list(values)
+    if pd.api.types.is_list_like(values) and len(values) != count:
+        raise ArgumentError(f"the column {name} has {len(values):,} values, for {count:,} examples")
+    return values
 
 
 def _hashable(value: object) -> Hashable:

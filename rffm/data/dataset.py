@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from rffm.data.columns import MODULATION, ORIGIN, RAILS, column_of, has_origin
+from rffm.data.columns import MODULATION, ORIGIN, RAILS, RECORDING, by_position, check_names, column_of
 from rffm.data.encoder import Encoder
 from rffm.data.holdout import hold_out
 from rffm.data.stored import Stored, cells
@@ -34,11 +35,15 @@ class Dataset:
         self._notes = {key: value for key, value in (metadata or {}).items() if key not in df.columns}
 
     @classmethod
-    def from_numpy(cls, x: np.ndarray, /, **columns: Any) -> "Dataset":
-        """From real samples of shape (N, 2, T), which are not copied, and a value for each row in each column."""
-        if x.ndim != 3 or x.shape[1] != 2 or x.dtype.kind not in "iuf":
+    def from_numpy(cls, x: ArrayLike, /, **columns: Any) -> "Dataset":
+        """From real samples (N, 2, T) or (N, 1, 2, T), which are not copied. A column has one value, or N in order."""
+        x = np.asarray(x)
+        if x.shape[1:-1] not in ((2,), (1, 2)) or x.dtype.kind not in "iuf":
             raise ArgumentError(f"the samples must be real, of shape (N, 2, T), and not {x.dtype} of {x.shape}")
-        return cls(pd.DataFrame({"I": cells(x[:, 0]), "Q": cells(x[:, 1])}).assign(**columns))
+        check_names(columns)
+        x = x[:, 0] if x.ndim == 4 else x
+        columns = {name: by_position(name, values, len(x)) for name, values in columns.items()}
+        return cls(pd.DataFrame({"I": cells(x[:, 0]), "Q": cells(x[:, 1])} | columns))
 
     @property
     def df(self) -> pd.DataFrame:
@@ -51,7 +56,8 @@ class Dataset:
     @property
     def metadata(self) -> dict[Any, Any]:
         """The set of values in each column, and whatever else was given as metadata."""
-        return self._notes | {name: set(column_of(self._df, name)) for name in self._df.columns.drop(RAILS)}
+        names = self._df.columns.drop(RAILS)
+        return self._notes | {name: set(column_of(self._df, name).drop_duplicates()) for name in names}
 
     @property
     def input_samples(self) -> int:
@@ -73,7 +79,7 @@ class Dataset:
         )
         pairs = ((self._samples(block), other._samples(block)) for block in self._blocks())
         return all(a.equals(b) for a, b in zip(mine, theirs, strict=True)) and all(
-            a.shape == b.shape and np.allclose(a, b, equal_nan=True) for a, b in pairs
+            a.shape == b.shape and (np.array_equal(a, b) or np.allclose(a, b, equal_nan=True)) for a, b in pairs
         )
 
     def __add__(self, other: "Dataset") -> "Dataset":
@@ -83,7 +89,7 @@ class Dataset:
         if len(self) and len(other) and self.input_samples != other.input_samples:
             raise ArgumentError(f"examples of {self.input_samples} and {other.input_samples} samples cannot be joined")
         frames = self._df, other.df
-        kept = {*self.columns} & {*other.columns} | {*(ORIGIN if any(map(has_origin, frames)) else ())}
+        kept = {*self.columns} & {*other.columns} | {*(ORIGIN if any(RECORDING in df for df in frames) else ())}
         return Dataset(pd.concat(df.loc[:, df.columns.isin(kept)] for df in frames), other._notes | self._notes)
 
     def positions(self, mask: Mask | None = None) -> np.ndarray:
@@ -139,7 +145,7 @@ class Dataset:
         """The examples at these positions: (n, 1, 2, T) float32, all finite."""
         rows = rows if isinstance(rows, slice) else np.asarray(rows)
         with np.errstate(over="ignore"):
-            x = np.ascontiguousarray(self._samples(rows), np.float32)
+            x = self._samples(rows).astype(np.float32, copy=False)
         if not (finite := np.isfinite(x).all(axis=(1, 2))).all():
             raise NonFiniteError("input", f"the example with index {self._df.index[rows][int(finite.argmin())]}")
         return torch.from_numpy(x).unsqueeze(1)
@@ -152,7 +158,7 @@ class Dataset:
     def as_numpy(self, le: Encoder, mask: Mask | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Samples (N, 1, 2, T) of the type that they have in the frame, and class indices (N, 1)."""
         data = self.select(self.positions(mask))
-        return np.ascontiguousarray(data._samples(slice(None)))[:, None], data.labels(le)[:, None]
+        return data._samples(slice(None))[:, None], data.labels(le)[:, None]
 
     def as_torch(self, le: Encoder, mask: Mask | None = None) -> TensorDataset:
         """Samples (N, 1, 2, T) as float32, and class indices (N,), all in memory."""
@@ -161,7 +167,7 @@ class Dataset:
 
     def in_memory(self) -> "Dataset":
         """A copy that holds its own samples, which can then be edited in place."""
-        blocks = [np.ascontiguousarray(self._samples(block)) for block in self._blocks()]
+        blocks = [self._samples(block) for block in self._blocks()]
         rails = {rail: np.concatenate([cells(x[:, i]) for x in blocks]) for i, rail in enumerate(RAILS) if blocks}
         return Dataset(self._df.assign(**rails), self._notes)
 
@@ -177,14 +183,14 @@ class Dataset:
         return [slice(first, first + BLOCK_ROWS) for first in range(0, len(self), BLOCK_ROWS)]
 
     def _samples(self, rows: Any) -> np.ndarray:
-        """(n, 2, T), and never a view of the frame's."""
+        """(n, 2, T), contiguous, and never a view of the frame's."""
         i, q = (self._df[rail].array[rows] for rail in RAILS)
         if isinstance(i, Stored) and i.pairs_with(q):
             return i.windows()
         try:
-            x = np.array(np.stack([np.asarray(i), np.asarray(q)], axis=1).tolist())
+            x = np.array(np.stack([np.asarray(i), np.asarray(q)], axis=1).ravel().tolist())
         except ValueError as error:
             raise ArgumentError("the arrays in the columns I and Q must all have the same length") from error
-        if x.ndim != 3 or x.dtype.kind not in "iuf" or not x.size:
+        if x.ndim != 2 or x.dtype.kind not in "iuf" or not x.size:
             raise ArgumentError("there must be one or more rows, with a real 1-D array in each of the columns I and Q")
-        return x
+        return x.reshape(len(i), 2, -1)

@@ -1,14 +1,17 @@
 """A Dataset, an example at a time."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from rffm.data.columns import RAILS
+from rffm.data.columns import check_names
 from rffm.data.dataset import Dataset
 from rffm.errors import ArgumentError, check_count, listed
+
+IMMUTABLE = str, int, float, np.number
 
 
 class DatasetBuilder:
@@ -24,11 +27,11 @@ class DatasetBuilder:
         if self._keys is not None and (extra := sorted(self._defaults.keys() - self._keys)):
             raise ArgumentError(f"the defaults name {listed(extra)}, which the keys do not")
         self._samples: list[np.ndarray] = []
-        self._rows: list[dict[str, Any]] = []
+        self._columns = defaultdict[str, list[Any]](list)
 
     def add(self, iq: np.ndarray, **metadata: Any) -> Self:
         """Copy in one example: a real array of shape (2, n), with I first."""
-        samples, row = np.asarray(iq).copy(), copy.deepcopy(self._defaults | metadata)
+        samples, row = np.asarray(iq), self._defaults | metadata
         if samples.ndim != 2 or len(samples) != 2 or not samples.size or samples.dtype.kind not in "iuf":
             raise ArgumentError(
                 f"iq must be real, of shape (2, n), and not {samples.dtype} of {samples.shape}. "
@@ -37,19 +40,20 @@ class DatasetBuilder:
         n, keys = self._n or samples.shape[1], set(row) if self._keys is None else self._keys
         if samples.shape[1] != n:
             raise ArgumentError(f"the example has {samples.shape[1]:,} samples, and this dataset's have {n:,}")
-        if keys & set(RAILS):
-            raise ArgumentError("I and Q are the columns of the samples. Give the metadata other names")
-        for problem, names in ("lacks the", keys - row.keys()), ("has the extra", row.keys() - keys):
-            if names:
-                raise ArgumentError(f"the example {problem} metadata {listed(sorted(names))}")
+        if not self._samples or row.keys() != keys:
+            check_names(row)
+            for problem, names in ("lacks the", keys - row.keys()), ("has the extra", row.keys() - keys):
+                if names:
+                    raise ArgumentError(f"the example {problem} metadata {listed(sorted(names))}")
+        values = [value if isinstance(value, IMMUTABLE) else copy.deepcopy(value) for value in row.values()]
+        for key, value in zip(row, values, strict=True):
+            self._columns[key].append(value)
         self._n, self._keys = n, keys
-        self._samples.append(samples)
-        self._rows.append(row)
+        self._samples.append(samples.copy())
         return self
 
     def build(self) -> Dataset:
         """Its columns are I, Q, and the keys in sorted order."""
-        if not self._rows:
+        if not self._samples:
             raise ArgumentError("there are no examples to build a dataset from. Call add first")
-        columns = {key: [row[key] for row in self._rows] for key in sorted(self._rows[0])}
-        return Dataset.from_numpy(np.stack(self._samples), **columns)
+        return Dataset.from_numpy(np.array(self._samples), **dict(sorted(self._columns.items())))

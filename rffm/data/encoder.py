@@ -11,6 +11,8 @@ class Encoder:
     """A class's index is its position in `labels`. `label_name` is the column of a Dataset that holds the labels."""
 
     def __init__(self, labels: Iterable[Any], label_name: str) -> None:
+        if isinstance(labels, set | frozenset):  # whose order changes from process to process
+            labels = sorted(labels, key=lambda label: (isinstance(label, str), label))
         self._labels, self._label_name = dict(enumerate(_items(labels))), label_name
         self._indices = {label: index for index, label in self._labels.items()}
         if repeated := [label for label, count in Counter(self._labels.values()).items() if count > 1]:

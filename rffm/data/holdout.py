@@ -9,9 +9,15 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from rffm.data.columns import CLIP, LABEL, MODULATION, OFFSET, RECORDING, column_of, has_origin
+from rffm.data.columns import CLIP, LABEL, MODULATION, OFFSET, RECORDING, column_of
 from rffm.errors import ArgumentError, listed
 from rffm.recordings import RecordingWarning
+
+FEW_RECORDINGS = (
+    "too few recordings to hold one out for {}: parts of one recording are on both sides of the split, so accuracy may "
+    "be higher than on new recordings"
+)
+ALL_OVERLAP = "nothing of {} is held out, since its windows share samples with those that are needed for training"
 
 
 def hold_out(
@@ -19,7 +25,7 @@ def hold_out(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the rows that remain, and of those that are held out."""
     label = [name for name in (LABEL, MODULATION) if name in df.columns][:1] or on
-    if has_origin(df):
+    if RECORDING in df.columns:
         held, dropped = _by_origin(df, frac, on or label, label, window, generator)
     else:
         held = _deal(np.arange(len(df)), _codes(df, on), _codes(df, label), frac, generator)
@@ -35,31 +41,43 @@ def _by_origin(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows to hold out, and those that cannot remain, as they would share samples with them."""
     strata, classes = _codes(df, on), _codes(df, label)
-    # A row from no file is a recording of its own.
-    recordings = pd.factorize(np.where(df[RECORDING].isna(), -1 - np.arange(len(df)), df[RECORDING]))[0]
+    recordings = pd.factorize(column_of(df, RECORDING))[0]
+    recordings = pd.factorize(np.where(recordings < 0, -1 - np.arange(len(df)), recordings))[0]  # from no file: alone
     held = _mend(_deal(recordings, strata, classes, frac, generator), recordings, classes)
     if not (few := _one_sided(held, classes)[classes]).any():
         return held, np.zeros_like(held)
 
-    clips, offsets = (df[name].fillna(0).to_numpy(np.int64) for name in (CLIP, OFFSET))
-    places = recordings * (offsets.max() + window)  # lays the recordings end to end
-    units = pd.factorize((places + clips)[few])[0]
+    clips, starts = _places(df, recordings, window)
+    units = pd.factorize(clips[few])[0]
     held[few] = _mend(_deal(units, strata[few], classes[few], frac, generator), units, classes[few])
     if (fewer := _one_sided(held, classes)[classes]).any():
-        latest_first = np.unique(-(places + offsets)[fewer], return_inverse=True)[1]
+        latest_first = np.unique(-starts[fewer], return_inverse=True)[1]
         held[fewer] = _deal(latest_first, classes[fewer], classes[fewer], frac, None)
-    if (few & held).any():
-        names = df.loc[few & held, label[0]].unique() if label else ["the data"]
-        warnings.warn(
-            f"too few recordings to hold one out for {listed(names)}: parts of one recording are on both sides of the "
-            "split, so accuracy may be higher than on new recordings",
-            RecordingWarning,
-            stacklevel=4,
-        )
-    return _apart(held, places + offsets, window, classes)
+    held, dropped = _apart(held, starts, window, classes, frac)
+
+    untested = ((np.bincount(classes, held) == 0) & (np.bincount(classes) > 1))[classes]
+    for rows, text in (few & held, FEW_RECORDINGS), (untested, ALL_OVERLAP):
+        if rows.any():
+            names = column_of(df, label[0])[rows].unique() if label else ["the data"]
+            warnings.warn(text.format(listed(names)), RecordingWarning, stacklevel=4)
+    return held, dropped
 
 
-def _apart(held: np.ndarray, starts: np.ndarray, window: int, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _places(df: pd.DataFrame, recordings: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each row's clip and window start, with the recordings laid end to end.
+
+    Rows that do not say are taken to follow each other in one clip.
+    """
+    known = {CLIP, OFFSET} <= set(df.columns)
+    clips, offsets = df[[CLIP, OFFSET]].to_numpy(float).T if known else np.full((2, len(df)), np.nan)
+    offsets = np.where(np.isnan(offsets), np.arange(len(df)) * window, offsets).astype(np.int64)
+    firsts = recordings * (offsets.max() + window)
+    return firsts + np.nan_to_num(clips).astype(np.int64), firsts + offsets
+
+
+def _apart(
+    held: np.ndarray, starts: np.ndarray, window: int, classes: np.ndarray, frac: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Where annotations overlap, the held windows win, unless that leaves nothing of a class to train on."""
 
     def touching(rows: np.ndarray) -> np.ndarray:
@@ -67,8 +85,14 @@ def _apart(held: np.ndarray, starts: np.ndarray, window: int, classes: np.ndarra
         return np.searchsorted(taken, starts + window) > np.searchsorted(taken, starts - window, side="right")
 
     starved = (np.bincount(classes, ~touching(held)) == 0)[classes]
-    kept = held & ~touching(starved & ~held)
-    return kept, held | touching(kept)
+    held = held & ~touching(starved & ~held)
+    if (lacking := (np.bincount(classes, held) == 0)[classes]).any():
+        # Each class keeps one window to train on, out of the way if it can. The lacking hold out their last free ones.
+        order = np.lexsort((starts, touching(lacking) & ~lacking, touching(held)))
+        free = lacking & ~touching(order[np.unique(classes[order], return_index=True)[1]])
+        from_end = pd.Series(starts[free]).groupby(classes[free]).rank("min", ascending=False).to_numpy()
+        held[free] = from_end <= (frac * np.bincount(classes)).clip(1)[classes[free]]
+    return held, touching(held)
 
 
 def _codes(df: pd.DataFrame, columns: list[str]) -> np.ndarray:
@@ -112,12 +136,15 @@ def _one_sided(held: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 def _mend(held: np.ndarray, units: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Where a class is on one side only, move one of its units across, unless another class would lose a side."""
-    lacking = _one_sided(held, classes)
-    for code in np.flatnonzero(lacking):
-        for unit in pd.unique(units[classes == code]) if lacking[code] else ():
-            moved = held ^ (units == unit)
-            after = _one_sided(moved, classes)
-            if not after[code] and not (after & ~lacking).any():
-                held, lacking = moved, after
+    if not _one_sided(held, classes).any():
+        return held
+    side, count = np.bincount(units, held) > 0, classes.max() + 1
+    unit_of, class_of = np.divmod(pd.unique(units * count + classes), count)  # each pair once, however many its rows
+    lacking = _one_sided(side[unit_of], class_of)
+    for code in np.flatnonzero(lacking & (np.bincount(class_of) > 1)):
+        for unit in unit_of[class_of == code] if lacking[code] else ():
+            after = _one_sided(side[unit_of] ^ (unit_of == unit), class_of)
+            if not (after & ~lacking).any():
+                side[unit], lacking = not side[unit], after
                 break
-    return held
+    return side[units]

@@ -44,7 +44,11 @@ def load_labelled(
         window = window or examples.length
     else:
         le = Encoder(sorted(longest.index, key=_natural), LABEL)
-        window = window or int(min(longest_window, clips[LENGTH].median(), longest.min()))
+        if window is None:
+            usual = int(min(longest_window, clips[LENGTH].median()))
+            if (window := min(usual, int(longest.min()))) < usual / 2:
+                text = f"{path}: the window is {window:,} samples and not {usual:,}, to fit {longest.idxmin()}'s clips"
+                warnings.warn(text, RecordingWarning, stacklevel=2)
 
     if len(lost := longest[longest < window]):
         raise RecordingError(

@@ -17,6 +17,7 @@ from rffm.recordings import Recording
 from rffm.recordings.gathering import gather
 
 MISSING = -1
+BLOCK_SAMPLES = 1 << 19  # read at a time, since decoding makes copies
 
 
 def cells(rows: np.ndarray) -> np.ndarray:
@@ -52,7 +53,11 @@ class Stored(ExtensionScalarOpsMixin, ExtensionArray):
         """Both rails, (N, 2, T) float32."""
         if self.isna().any():
             raise ArgumentError("some rows have no samples in I and Q. Drop them")
-        return gather(self.recordings, self.sources, self.starts, self.dtype.length).transpose(0, 2, 1)
+        length, order = self.dtype.length, np.lexsort((self.starts, self.sources))  # neighbours are read at once
+        x, step = np.empty((len(self), 2, length), np.float32), max(1, BLOCK_SAMPLES // length)
+        for rows in np.split(order, range(step, len(self), step)):
+            x[rows] = gather(self.recordings, self.sources[rows], self.starts[rows], length).transpose(0, 2, 1)
+        return x
 
     def pairs_with(self, other: object) -> bool:
         """Whether these are I, and `other` is Q of the same windows."""

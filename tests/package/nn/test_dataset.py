@@ -52,6 +52,10 @@ def test_an_encoder_keeps_its_order():
     assert LE == Encoder(np.array(LE.labels), "Modulation") != Encoder(LE.labels[::-1], "Modulation")
 
 
+def test_an_encoder_sorts_a_set():
+    assert Encoder({*"hgfedcba", 10, 2}, "Label").labels == [2, 10, *"abcdefgh"]
+
+
 @pytest.mark.parametrize("indices", [torch.tensor([1, 0]), list(torch.tensor([1, 0])), np.array([[1], [0]])])
 def test_decoding_predictions(indices):
     assert LE.decode(indices) == ["BPSK", "QPSK"]
@@ -103,6 +107,10 @@ def test_the_builder_copies_a_reused_buffer():
         (lambda: DatasetBuilder().build(), "no examples"),
         (lambda: Dataset(pd.DataFrame({"I": []})), "columns"),
         (lambda: Dataset(pd.DataFrame({"I": [IQ[0]], "Q": [IQ[0, :2]]})).signals([0]), "same length"),
+        (lambda: Dataset(pd.DataFrame({"I": [1.0], "Q": [2.0]})).signals([0]), "1-D array"),
+        (lambda: Dataset.from_numpy(np.ones((3, 4), complex)), r"shape \(N, 2, T\)"),
+        (lambda: numbered(SNR=[1, 2]), "SNR has 2 values, for 8 examples"),
+        (lambda: numbered(Q=1), "other names"),
         (lambda: Dataset(numbered().df[:0]).input_samples, "no examples"),
         (lambda: numbered() + Dataset.from_numpy(np.ones((1, 2, 5))), "4 and 5 samples"),
         (lambda: numbered().as_torch(LE, np.zeros(8, bool)), "selects no examples"),
@@ -123,6 +131,16 @@ def test_the_builder_copies_a_reused_buffer():
 def test_bad_input_is_named(act, message):
     with pytest.raises(ArgumentError, match=message):
         act()
+
+
+def test_columns_are_taken_by_position_from_any_kind_of_array():
+    x, labels = torch.ones(2, 1, 2, 4), pd.Series(["QPSK", "BPSK"], [1, 0])
+    data = Dataset.from_numpy(x, Modulation=labels, SNR=torch.tensor([3, 5]), Gain=np.array([[1], [2]]), Site="roof")
+    assert data.df.drop(columns=["I", "Q"]).to_numpy().tolist() == [["QPSK", 3, 1, "roof"], ["BPSK", 5, 2, "roof"]]
+
+
+def test_missing_values_count_as_one():
+    assert len(numbered(SNR=np.nan).metadata["SNR"]) == 1
 
 
 def test_arrays_and_tensors():

@@ -11,7 +11,7 @@ import torch
 
 import rffm
 from rffm.config.impairments import CHANNEL
-from rffm.data import Dataset, build_dataset, converters, generate_dataset, load_labelled
+from rffm.data import Dataset, build_dataset, converters, generate_dataset, load_labelled, stored
 from rffm.errors import ArgumentError
 from rffm.nn.eval import evaluate
 from rffm.nn.train import build_trainer
@@ -67,7 +67,8 @@ def test_class_folders(tmp_path):
     assert load_labelled(tmp_path)[0].df.SampleRate.isna().sum() == 2
 
 
-def test_windows_of_mixed_formats_in_any_order(tmp_path):
+def test_windows_of_mixed_formats_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "BLOCK_SAMPLES", 7 * 16)
     for name in "ab":
         (tmp_path / name).mkdir()
     writers.write(tmp_path / "a/x.bin", writers.PAIRS.astype("i1").tobytes())
@@ -95,6 +96,18 @@ def test_the_default_window(lengths, window, tmp_path):
     files(tmp_path, dict(zip(["a/x", "a/y", "a/z", "b/x"], lengths, strict=True)))
     with warnings.catch_warnings(action="ignore"):
         assert load_labelled(tmp_path)[0].input_samples == window
+
+
+def test_a_class_that_shrinks_the_window_is_named(tmp_path):
+    with pytest.warns(RecordingWarning, match="window is 3 samples and not 64, to fit stray's clips"):
+        load_labelled(annotated(tmp_path / "x", [(0, 64, "a"), (64, 64, "b"), (128, 3, "stray")]))
+
+
+def test_the_parts_of_a_split_are_not_taken_for_classes(tmp_path):
+    files(tmp_path, {"Train/a/x": 16, "Train/b/x": 16, "test/a/x": 16, "test/b/x": 16})
+    with pytest.raises(rffm.RecordingError, match="Train, test look like the parts of a split"):
+        load_labelled(tmp_path)
+    assert load_labelled(tmp_path, labels="folders")[1].labels == ["Train", "test"]
 
 
 def test_refusals(tmp_path):
@@ -250,6 +263,28 @@ def test_a_class_inside_the_held_part_of_another_is_still_trained_on(tmp_path):
     with pytest.warns(RecordingWarning):
         rest, part = load_labelled(annotated(tmp_path / "x", [(0, 256, "a"), (200, 16, "b")]), 16)[0].split(0.25)
     assert (set(rest.df.Label), sorted(firsts(part)), samples(rest) & samples(part)) == ({"a", "b"}, [224, 240], set())
+
+
+def test_a_class_that_overlaps_the_training_windows_of_another_is_still_tested(tmp_path):
+    with pytest.warns(RecordingWarning):
+        rest, part = load_labelled(annotated(tmp_path / "x", [(0, 80, "a"), (56, 32, "b"), (40, 32, "c")]), 16)[0].split(0.2)
+    assert set(rest.df.Label) == set(part.df.Label) == {"a", "b", "c"} and not samples(rest) & samples(part)
+
+
+def test_a_class_that_cannot_be_held_out_is_named(tmp_path):
+    with pytest.warns(RecordingWarning, match="overlap"):
+        data, _ = load_labelled(annotated(tmp_path / "x", [(0, 256, "a"), (0, 32, "b"), (8, 16, "c")]), 16)
+    with pytest.warns(RecordingWarning, match="too few"), pytest.warns(match="nothing of b is held out"):
+        assert set(data.split(0.25)[1].df.Label) == {"a"}
+
+
+def test_a_column_of_recordings_is_enough_to_keep_them_whole():
+    names = [f"take {n // 4}" for n in range(32)]
+    data = Dataset.from_numpy(np.ones((32, 2, 4)), Label=["a"] * 16 + ["b"] * 16, Recording=names)
+    rest, part = data.split(0.25)
+    assert (len(part), set(rest.df.Recording) & set(part.df.Recording)) == (8, set())
+    with pytest.warns(RecordingWarning, match="too few"):
+        assert data.select(range(4)).split(0.25)[1].df.index.tolist() == [3]
 
 
 @pytest.fixture
