@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import shutil
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,7 +9,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
-from rffm.errors import WeightsError, WeightsNotFoundError
+from rffm.checkpoint import atomically
+from rffm.errors import RffmError, WeightsError, WeightsNotFoundError
 
 File = str | os.PathLike[str] | BinaryIO
 
@@ -21,21 +20,17 @@ def save_weights(module: nn.Module, file: File) -> None:
     if not isinstance(file, str | os.PathLike):
         return torch.save(module.state_dict(), file)
     path = Path(os.path.realpath(file))
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110
+        raise WeightsError(f"{file} could not be written: it is not a regular file")
     try:
-        with partial.open("xb") as stream:
-            try:
-                torch.save(module.state_dict(), stream)
-                stream.flush()
-                os.fsync(stream.fileno())
-                stream.close()
-                if path.exists():
-                    shutil.copymode(path, partial)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-    except (OSError, RuntimeError) as error:
-        raise WeightsError(f"{file} could not be written: {getattr(error, 'strerror', error)}") from error
+        with atomically(path) as partial, partial.open("wb") as stream:
+            torch.save(module.state_dict(), stream)
+            mode = (path if path.exists() else partial).stat().st_mode
+    except RffmError as error:
+        raise WeightsError(error) from error
+    except RuntimeError as error:  # torch's, for a full disk
+        raise WeightsError(f"{file} could not be written: {error}") from error
+    path.chmod(mode)  # the old file's, or else the umask's
 
 
 def load_weights(module: nn.Module, file: File, map_location: Any) -> None:

@@ -107,8 +107,10 @@ def test_missing_files_and_folders(model, tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist") as caught:
         model.load(tmp_path / "none.pt")
     assert isinstance(caught.value, rffm.RffmError)
-    with pytest.raises(rffm.RffmError, match="could not be written: No such file"):
-        model.save(tmp_path / "none" / "weights.pt")
+    model.save(path := tmp_path / "new" / "weights.pt")
+    for target in path.parent, path / "weights.pt":
+        with pytest.raises(RuntimeError, match="could not be written"):
+            model.save(target)
 
 
 @pytest.mark.parametrize(("error", "raised"), [(OSError(28, "No space"), rffm.RffmError), (KeyboardInterrupt,) * 2])
