@@ -13,6 +13,8 @@ from rffm.data.encoder import Encoder
 from rffm.errors import ArgumentError, NonFiniteError, check_count
 from rffm.nn.model import Model
 
+SAMPLES_AT_ONCE = 1 << 17  # small batches are read and scored several at a time
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
@@ -68,10 +70,10 @@ def evaluate(model: Model, data: Dataset, le: Encoder, batch_size: int = 512, ma
     check_fit(model, data, le)
     labels = data.labels(le)
     predictions, ranks, losses = np.empty_like(labels), np.empty_like(labels), np.empty(len(labels))
-    for first in range(0, len(labels), batch_size):
-        rows = slice(first, first + batch_size)
-        logits = model.outputs(data.signals(rows)).double()
-        check_outputs(logits, len(labels[rows]), le)
+    step = batch_size * max(1, SAMPLES_AT_ONCE // (batch_size * model.input_samples))
+    for first in range(0, len(labels), step):
+        rows = slice(first, first + step)
+        logits = torch.cat([_outputs(model, x) for x in data.signals(rows).split(batch_size)]).double()
         if not (finite := logits.isfinite().all(1).numpy()).all():
             raise NonFiniteError("forward", f"the outputs for the example with index {data.df.index[rows][~finite][0]}")
         y, order = torch.from_numpy(labels[rows]), logits.argsort(dim=1, descending=True, stable=True)
@@ -91,9 +93,12 @@ def check_fit(model: Model, data: Dataset, le: Encoder) -> None:
         )
 
 
-def check_outputs(logits: Tensor, count: int, le: Encoder) -> None:
-    if logits.shape != (count, len(le)):
-        raise ArgumentError(f"the model gave shape {tuple(logits.shape)} for {count} examples of {len(le)} classes")
+def _outputs(model: Model, x: Tensor) -> Tensor:
+    if (logits := model.outputs(x)).shape != (len(x), model.n_classes):
+        raise ArgumentError(
+            f"the model gave shape {tuple(logits.shape)} for {len(x)} examples of {model.n_classes} classes"
+        )
+    return logits
 
 
 def check_k(k: int, le: Encoder) -> None:

@@ -77,12 +77,14 @@ class Model(nn.Module):
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
         """Logits on the CPU, without gradients, for a batch of any size, type and device. It sets eval mode."""
-        self.eval()
+        if any(module.training for module in self.modules()):  # setting it again would slow a single example
+            self.eval()
         x, like = torch.as_tensor(x), next(self.parameters(), torch.empty(0))
         dtype = x.dtype if x.is_complex() else like.dtype
         examples = max(1, VALUES_AT_ONCE // max(1, x.shape[1:].numel()))
-        parts = x.split(examples) if x.dim() > 1 else [x]
-        return torch.cat([self(part.to(like.device, dtype)).cpu() for part in parts])
+        if x.dim() < 2 or len(x) <= examples:
+            return self(x.to(like.device, dtype)).cpu()
+        return torch.cat([self(part.to(like.device, dtype)).cpu() for part in x.split(examples)])
 
     def predict(self, x: Tensor) -> Tensor:
         """The index of each example's largest output."""

@@ -13,7 +13,8 @@ from rffm.nn.layers.batch_norm import BatchNorm2d
 from rffm.nn.model.stock import is_stock, suits_kernels
 
 # In a smaller batch, rearranging the weights costs more than the kernels save.
-FEWEST_SAMPLES = 256  # for a convolution, over all examples
+FEWEST_SAMPLES = 256  # for a convolution, over all examples; half as many for one with a large weight
+LARGE_WEIGHT = 1 << 17
 FEWEST_EXAMPLES = 16  # for a linear layer in eval mode; in training, the arena always pays for its gradient
 WIDEST_GRU = 256  # the kernel keeps a copy of the weight's gradient for every dozen examples
 
@@ -21,7 +22,7 @@ WIDEST_GRU = 256  # the kernel keeps a copy of the weight's gradient for every d
 def convolution_stage(x: Tensor, conv: nn.Conv2d, relu: nn.Module, norm: nn.BatchNorm2d) -> Tensor:
     """`norm(relu(conv(x)))`."""
     if not (
-        suits_kernels(x, FEWEST_SAMPLES * x.shape[1] * x.shape[2])
+        suits_kernels(x, FEWEST_SAMPLES // (2 if _is_large(conv) else 1) * x.shape[1] * x.shape[2])
         and is_stock(conv, nn.Conv2d, stride=(1, 1), padding=(0, 3), dilation=(1, 1), groups=1, padding_mode="zeros")
         and conv.weight.shape[2:] in ((1, 7), (x.shape[2], 7))
         and is_stock(relu, nn.ReLU)
@@ -30,6 +31,8 @@ def convolution_stage(x: Tensor, conv: nn.Conv2d, relu: nn.Module, norm: nn.Batc
     ):
         return norm(relu(conv(_usual_layout(x))))
     x = ops.convolve(x.permute(0, 2, 3, 1), conv.weight, conv.bias, "cpu")
+    if x.shape[0] * x.shape[2] < FEWEST_SAMPLES:  # too few to pay for a second launch
+        return norm(relu(x.permute(0, 3, 1, 2).contiguous()))
     return _relu_norm(x, norm).permute(0, 3, 1, 2)
 
 
@@ -58,6 +61,10 @@ def dense_stage(x: Tensor, flatten: nn.Module, dense: nn.Linear, relu: nn.Module
     if not (suits_kernels(x, fewest * x.shape[-1]) and is_stock(dense, nn.Linear) and dense.bias is not None):
         return norm(relu(dense(x)))
     return norm(relu(ops.project(x, [dense.weight], "cpu")[0] + dense.bias))
+
+
+def _is_large(conv: nn.Module) -> bool:
+    return type(conv) is nn.Conv2d and conv.weight.numel() >= LARGE_WEIGHT
 
 
 def _usual_layout(x: Tensor) -> Tensor:

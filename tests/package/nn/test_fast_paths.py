@@ -64,7 +64,7 @@ def test_the_kernels_run_both_ways_at_an_ordinary_size(name, monkeypatch):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(("samples", "fewest"), [(1, 2), (6, 2), (37, 2), (6, 256)])
+@pytest.mark.parametrize(("samples", "fewest"), [(1, 2), (6, 2), (37, 2), (6, 256), (19, 256)])
 def test_logits_gradients_and_statistics_of_strided_input(name, samples, fewest, training, monkeypatch):
     def canonical(layer, inputs, output):  # torch's BatchNorm misreads some strides of a gradient of one sample
         output.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
