@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -16,6 +17,10 @@ from rffm.nn.model import Model
 from rffm.nn.train.base import TrainingStrategy
 
 STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
+NO_BETTER_THAN_GUESSING = (
+    "the model fits the training data, but its validation loss is that of guessing. BatchNorm's statistics take a "
+    "hundred steps or more to reach a small input: scale the samples to about 1, lower batch_size, or raise patience"
+)
 
 
 class StandardTrainingStrategy(TrainingStrategy):
@@ -40,7 +45,7 @@ class StandardTrainingStrategy(TrainingStrategy):
         check_seed(seed)
         for name, value in ("max_epochs", max_epochs), ("patience", patience), ("batch_size", batch_size):
             check_count(name, value)
-        self.lr, self.max_epochs, self.patience, self.batch_size = lr, max_epochs, patience, batch_size
+        self.lr, self.max_epochs, self.patience, self.batch_size = lr, max_epochs, patience, int(batch_size)
         self.gpu, self.seed = gpu, seed
 
     def __call__(self, model: Model, training: Dataset, validation: Dataset | None, le: Encoder) -> None:
@@ -85,7 +90,7 @@ class StandardTrainingStrategy(TrainingStrategy):
         best_loss, best_epoch, best_weights = math.inf, 0, copy.deepcopy(model.state_dict())
         try:
             for epoch in range(self.max_epochs):
-                loss = self._epoch(model, optimizer, training, le, epoch)
+                loss = training_loss = self._epoch(model, optimizer, training, le, epoch)
                 self.notify("on_epoch_completed", mean_loss=loss, epoch=epoch)
                 if validation is not None:
                     loss = evaluate(model, validation, le, self.batch_size).loss
@@ -103,6 +108,8 @@ class StandardTrainingStrategy(TrainingStrategy):
             model.zero_grad()
             model.eval()
         model.load_state_dict(best_weights)
+        if best_loss > 0.95 * (guessing := math.log(len(le))) and training_loss < guessing / 2:
+            warnings.warn(NO_BETTER_THAN_GUESSING, stacklevel=3)
         self.notify("on_training_completed", best_loss=best_loss, best_epoch=best_epoch, total_epochs=epoch + 1)
 
     def _epoch(self, model: Model, optimizer: Optimizer, data: Dataset, le: Encoder, epoch: int) -> float:

@@ -167,6 +167,13 @@ def test_a_loss_that_is_not_finite_is_an_error_and_loads_no_older_weights(model)
     assert evaluate(model, signs(10), LE).loss == pytest.approx(ruin.loss)
 
 
+def test_stopping_before_batch_norm_has_caught_up_earns_a_warning():
+    torch.manual_seed(0)
+    faint = Dataset(signs().df.assign(I=lambda df: df.I / 200, Q=lambda df: df.Q / 200))
+    with pytest.warns(UserWarning, match="that of guessing"):
+        train(build_model("CLDNN", 8, 2), faint, faint, max_epochs=8, batch_size=np.int64(512))
+
+
 def test_bad_data_is_refused_before_training(model):
     before, strange = copy.deepcopy(model.state_dict()), signs()
     strange.df.loc[0, "Modulation"] = "left"
