@@ -18,7 +18,7 @@ ORIGIN = [RECORDING, CLIP, OFFSET] = ["Recording", "Clip", "Offset"]
 
 def column_of(df: pd.DataFrame, name: Hashable) -> pd.Series:
     """A column of metadata, with lists and arrays as tuples, so that its values can be counted."""
-    if name not in df.columns or name in RAILS:
+    if not isinstance(name, Hashable) or name not in df.columns or name in RAILS:
         others = [column for column in df.columns if column not in RAILS]
         raise ArgumentError(f"the data has no column {name!r} of metadata. It has {listed(others) or 'none'}")
     column = df[name]

@@ -172,7 +172,8 @@ class Dataset:
         return Dataset(self._df.assign(**rails), self._notes)
 
     def get_examples_per_class(self, label: str = MODULATION) -> dict[Any, int]:
-        return column_of(self._df, label).value_counts(sort=False, dropna=False).to_dict()
+        counts = column_of(self._df, label).value_counts(sort=False, dropna=False)
+        return counts[counts > 0].to_dict()  # a Categorical lists values that no row has
 
     def is_balanced(self, label: str = MODULATION, margin: int = 0) -> bool:
         """Whether every class is within `margin` examples of the mean."""

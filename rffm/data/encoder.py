@@ -13,6 +13,8 @@ class Encoder:
     def __init__(self, labels: Iterable[Any], label_name: str) -> None:
         if isinstance(labels, set | frozenset):  # whose order changes from process to process
             labels = sorted(labels, key=lambda label: (isinstance(label, str), label))
+        elif isinstance(labels, Mapping) and {*labels.values()} == {*range(len(labels))}:  # label to index
+            labels = sorted(labels, key=labels.__getitem__)
         self._labels, self._label_name = dict(enumerate(_items(labels))), label_name
         self._indices = {label: index for index, label in self._labels.items()}
         if repeated := [label for label, count in Counter(self._labels.values()).items() if count > 1]:

@@ -25,6 +25,8 @@ def generate_dataset(
     """`count` examples of each class at each SNR, in memory. They are those that `rffm synth` writes."""
     check_count("count", count)
     check_count("length", length)
+    if seed is None:  # elsewhere that asks for fresh draws, and two such sets would be the same
+        raise ArgumentError("seed must be a whole number, and sets share no example only if theirs differ")
     recipe = Recipe([classes] if isinstance(classes, str) else classes, np.ravel(snrs).tolist(), length, seed, channel)
     if not recipe.pairs:
         raise ArgumentError("give one or more SNRs")

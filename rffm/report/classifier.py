@@ -54,6 +54,8 @@ def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], c
 
     if not curves or any(len(values) != len(accuracies) for values, accuracies in curves.values()):
         raise RffmError("give one or more curves, each with an accuracy for every value")
+    if any(accuracy < 0 or accuracy > 1 for _, accuracies in curves.values() for accuracy in accuracies):
+        raise RffmError("a curve has its values first, and then accuracies from 0 to 1")
     every = [value for values, _ in curves.values() for value in values]
     numeric = all(
         isinstance(value, Real) and not isinstance(value, bool) and np.isfinite(float(value)) for value in every

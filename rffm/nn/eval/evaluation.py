@@ -66,14 +66,14 @@ class Evaluation:
 def evaluate(model: Model, data: Dataset, le: Encoder, batch_size: int = 512, mask: Mask | None = None) -> Evaluation:
     """`le` is the model's encoder, and may have classes that the data lacks. The model is left in eval mode."""
     check_count("batch_size", batch_size)
-    data = data if mask is None else data.select(data.positions(mask))
     check_fit(model, data, le)
+    data = data if mask is None else data.select(data.positions(mask))
     labels = data.labels(le)
     predictions, ranks, losses = np.empty_like(labels), np.empty_like(labels), np.empty(len(labels))
     step = batch_size * max(1, SAMPLES_AT_ONCE // (batch_size * model.input_samples))
     for first in range(0, len(labels), step):
         rows = slice(first, first + step)
-        logits = torch.cat([_outputs(model, x) for x in data.signals(rows).split(batch_size)]).double()
+        logits = torch.cat([_outputs(model, x) for x in data.signals(rows).split(int(batch_size))]).double()
         if not (finite := logits.isfinite().all(1).numpy()).all():
             raise NonFiniteError("forward", f"the outputs for the example with index {data.df.index[rows][~finite][0]}")
         y, order = torch.from_numpy(labels[rows]), logits.argsort(dim=1, descending=True, stable=True)
@@ -83,6 +83,9 @@ def evaluate(model: Model, data: Dataset, le: Encoder, batch_size: int = 512, ma
 
 
 def check_fit(model: Model, data: Dataset, le: Encoder) -> None:
+    for value, kind in (model, Model), (data, Dataset), (le, Encoder):
+        if not isinstance(value, kind):
+            raise ArgumentError(f"got a {type(value).__name__} in the place of the {kind.__name__}")
     if model.n_classes != len(le):
         raise ArgumentError(
             f"the model has {model.n_classes} classes and the encoder {len(le)}. Use the encoder that it is made for"

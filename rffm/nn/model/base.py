@@ -1,13 +1,12 @@
 """What all classifiers share: sizes, freezing, inference, and saving."""
 
 import io
-from numbers import Integral
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from rffm.errors import ArgumentError, InputError, WeightsError
+from rffm.errors import InputError, NonFiniteError, WeightsError, check_count
 from rffm.nn.model.weights import File, load_weights, save_weights
 
 VALUES_AT_ONCE = 1 << 18  # of the input, in `outputs`: 1,024 examples of 128 samples
@@ -22,9 +21,8 @@ class Model(nn.Module):
 
     def __init__(self, input_samples: int, n_classes: int) -> None:
         super().__init__()
-        for name, value in (("input_samples", input_samples), ("n_classes", n_classes)):
-            if not isinstance(value, Integral) or value < 1:
-                raise ArgumentError(f"{name} must be a positive integer, not {value!r}")
+        check_count("input_samples", input_samples)
+        check_count("n_classes", n_classes)
         self._input_samples, self._n_classes = int(input_samples), int(n_classes)
         self._frozen = False
         self._saved: bytes | None = None
@@ -88,7 +86,9 @@ class Model(nn.Module):
 
     def predict(self, x: Tensor) -> Tensor:
         """The index of each example's largest output."""
-        return self.outputs(x).argmax(1)
+        if (undefined := (logits := self.outputs(x)).isnan()).any():  # argmax would pick the NaN
+            raise NonFiniteError("forward", f"the outputs for example {int(undefined.nonzero()[0, 0])}")
+        return logits.argmax(1)
 
     def save(self, path: File | None = None) -> None:
         """Write the state_dict to `path`. With no path, keep a copy in memory for `load()`."""

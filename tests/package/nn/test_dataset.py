@@ -52,7 +52,8 @@ def test_an_encoder_keeps_its_order():
     assert LE == Encoder(np.array(LE.labels), "Modulation") != Encoder(LE.labels[::-1], "Modulation")
 
 
-def test_an_encoder_sorts_a_set():
+def test_an_encoder_sorts_a_set_and_follows_a_table_of_indices():
+    assert Encoder({"a": 1, "b": 0}, "Label").labels == ["b", "a"]
     assert Encoder({*"hgfedcba", 10, 2}, "Label").labels == [2, 10, *"abcdefgh"]
 
 
@@ -125,6 +126,7 @@ def test_the_builder_copies_a_reused_buffer():
         (lambda: numbered().split(on="CFO"), "no column 'CFO'"),
         (lambda: numbered(2).split(on="Modulation"), "too few to split"),
         (lambda: generate_dataset(count=0), "count must be"),
+        (lambda: generate_dataset(seed=None), "seed must be"),
         (lambda: generate_dataset(snrs=[]), "one or more SNRs"),
     ],
 )
@@ -197,6 +199,7 @@ def test_metadata_survives_and_is_not_shared():
 
 
 def test_class_counts():
+    assert numbered(4, Modulation=pd.Categorical([*"abab"], [*"abc"])).is_balanced()
     data = numbered(5)
     assert (data.get_examples_per_class(), data.get_examples_per_class("SNR")) == (
         {"BPSK": 3, "QPSK": 2},

@@ -32,8 +32,9 @@ def data():
     return Dataset.from_numpy(x, Modulation=LE.decode(LABELS), SNR=[10, 10, -4, 0, 0], CFO=[1, np.nan, 1, 1, np.nan])
 
 
-@pytest.mark.parametrize("batch_size", [1, 2, 512])
-def test_every_figure_comes_from_one_pass(data, batch_size):
+@pytest.mark.parametrize("batch_size", [1, np.int64(2), 512])
+def test_every_figure_comes_from_one_pass(data, batch_size, monkeypatch):
+    monkeypatch.setattr("rffm.nn.eval.evaluation.SAMPLES_AT_ONCE", 12)
     model, state = Echo(3, 3), torch.get_rng_state()
     result = evaluate(model, data, LE, batch_size)
     assert (result.accuracy, result.top_k(2), result.top_k(3)) == (0.4, 0.8, 1)
@@ -70,6 +71,8 @@ def test_bad_input_is_named_before_any_inference(data):
         (lambda: compute_topk_accuracy(model, data, LE, 0), "k must be"),
         (lambda: compute_accuracy_on_cross_sections(model, data, LE, "Gain"), "no column 'Gain'"),
         (lambda: compute_accuracy(model, data, LE, mask=data.df.SNR > 99), "selects no examples"),
+        (lambda: compute_accuracy(model, data.df, LE), "DataFrame in the place of the Dataset"),
+        (lambda: compute_accuracy_on_cross_sections(model, data, LE, ["SNR", "CFO"]), "no column"),
         (lambda: compute_accuracy(model, data, LE, batch_size=0), "batch_size must be"),
         (lambda: compute_accuracy(model, Dataset(data.df[:0]), LE), "no examples"),
         (lambda: compute_accuracy(Echo(4, 3), data, LE), "takes 4 samples, and the examples have 3"),
@@ -94,6 +97,11 @@ def test_what_is_not_finite_is_not_counted(data, value, stage):
         evaluate(Echo(3, 3), data, LE, batch_size=2)
 
 
+def test_outputs_of_nan_predict_no_class():
+    with pytest.raises(rffm.NonFiniteError, match="example 1"):
+        Echo(3, 3).predict(torch.tensor([1.0, 0]).view(2, 1, 1, 1).expand(2, 1, 2, 3))
+
+
 def test_pictures_take_any_text(tmp_path):
     names = [r"$\nosuch_{$", "_b" * 40, 3]  # mathtext would raise on the first
     draw_confusion([[2, 1, 0], [0, 0, 0], [0, 1, 5]], names, tmp_path / "confusion.png")
@@ -104,3 +112,5 @@ def test_pictures_take_any_text(tmp_path):
         draw_confusion(np.eye(2), names, tmp_path / "other.png")
     with pytest.raises(rffm.RffmError, match="accuracy for every value"):
         draw_accuracy({"a": ([1], [])}, "SNR", tmp_path / "other.png")
+    with pytest.raises(rffm.RffmError, match="values first"):
+        draw_accuracy({"a": ([0.2, 0.9], [0, 10])}, "SNR", tmp_path / "other.png")
