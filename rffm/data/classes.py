@@ -82,7 +82,8 @@ def _by_folder(folders: dict[Path, list[Recording]], warn: bool) -> dict[Recordi
                 raise RecordingError(f"{first} and {recording} are one file, in two classes. Remove one of the links")
             classes[recording] = tidy(folder.name)
     if warn:
-        passed = sorted({label for recording, name in classes.items() for label in _labels(recording) - {name}})
+        pairs = ((label, str(name)) for recording, name in classes.items() for label in _labels(recording))
+        passed = sorted({label for label, name in pairs if label.casefold() != name.casefold()})
         _warn(next(iter(folders)).parent, "the folders give the classes, and not these labels of annotations", passed)
     return classes
 

@@ -61,12 +61,14 @@ def _examples(examples: Examples, source: int, number: int) -> pd.DataFrame:
 
 def _marked(recording: Recording, folder: str | None) -> list[Annotation]:
     """The annotations that count, in order of time. Where two of one label overlap, the first keeps the samples."""
-    wanted = [note for note in recording.annotations if note.label and folder in (None, note.label)]
+    wanted = [note for note in recording.annotations if note.label]
+    if folder is not None:
+        wanted = [note._replace(label=folder) for note in wanted if str(note.label).casefold() == folder.casefold()]
     marked, reach = [], Counter[str | None]()
     for note in sorted(wanted, key=lambda note: note.start) or [Annotation(0, len(recording), folder)]:
         start, end = max(note.start, reach[note.label]), note.start + note.length
         if end > start:
-            marked.append(note._replace(start=start, length=end - start))
+            marked.append(note if start == note.start else note._replace(start=start, length=end - start))
             reach[note.label] = end
     return sorted(marked, key=lambda note: note.start)
 
@@ -75,5 +77,8 @@ def _within_captures(recording: Recording, notes: list[Annotation]) -> Iterator[
     retunes = [capture.start for capture in recording.captures]
     for note in notes:
         end = note.start + note.length
-        edges = [note.start, *retunes[bisect_right(retunes, note.start) : bisect_left(retunes, end)], end]
-        yield from (note._replace(start=low, length=high - low) for low, high in pairwise(edges))
+        if inside := retunes[bisect_right(retunes, note.start) : bisect_left(retunes, end)]:
+            edges = pairwise([note.start, *inside, end])
+            yield from (note._replace(start=low, length=high - low) for low, high in edges)
+        else:
+            yield note

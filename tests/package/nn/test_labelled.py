@@ -149,11 +149,11 @@ def test_annotations_are_tiled_without_crossing_a_retune(tmp_path):
 
 def test_folders_win_where_each_has_one_label(tmp_path):
     annotated(tmp_path / "wifi/x", [(0, 16, "packet")], 64)
-    annotated(tmp_path / "lora/x", [(32, 16, "lora")], 64)
-    with pytest.warns(RecordingWarning, match="folders give the classes.*: packet"):
+    annotated(tmp_path / "lora/x", [(32, 16, "LoRa")], 64)
+    with pytest.warns(RecordingWarning, match="folders give the classes.*: packet$"):
         data, _ = load_labelled(tmp_path, 16)
     assert rows(data, "Label", "Offset") == [("lora", 32), *(("wifi", start) for start in range(0, 64, 16))]
-    assert load_labelled(tmp_path, labels="annotations")[1].labels == ["lora", "packet"]
+    assert load_labelled(tmp_path, labels="annotations")[1].labels == ["LoRa", "packet"]
 
 
 def test_annotations_win_where_a_folder_has_several_labels(tmp_path):
