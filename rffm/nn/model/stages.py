@@ -22,8 +22,9 @@ WIDEST_GRU = 256  # the kernel keeps a copy of the weight's gradient for every d
 def convolution_stage(x: Tensor, conv: nn.Conv2d, relu: nn.Module, norm: nn.BatchNorm2d) -> Tensor:
     """`norm(relu(conv(x)))`."""
     if not (
-        suits_kernels(x, FEWEST_SAMPLES // (2 if _is_large(conv) else 1) * x.shape[1] * x.shape[2])
+        suits_kernels(x, FEWEST_SAMPLES // 2 * x.shape[1] * x.shape[2])
         and is_stock(conv, nn.Conv2d, stride=(1, 1), padding=(0, 3), dilation=(1, 1), groups=1, padding_mode="zeros")
+        and (not (few := x.shape[0] * x.shape[-1] < FEWEST_SAMPLES) or conv.weight.numel() >= LARGE_WEIGHT)
         and conv.weight.shape[2:] in ((1, 7), (x.shape[2], 7))
         and is_stock(relu, nn.ReLU)
         and is_stock(norm, BatchNorm2d, nn.BatchNorm2d, affine=True, track_running_stats=True)
@@ -31,7 +32,7 @@ def convolution_stage(x: Tensor, conv: nn.Conv2d, relu: nn.Module, norm: nn.Batc
     ):
         return norm(relu(conv(_usual_layout(x))))
     x = ops.convolve(x.permute(0, 2, 3, 1), conv.weight, conv.bias, "cpu")
-    if x.shape[0] * x.shape[2] < FEWEST_SAMPLES:  # too few to pay for a second launch
+    if few:  # too few to pay for a second launch
         return norm(relu(x.permute(0, 3, 1, 2).contiguous()))
     return _relu_norm(x, norm).permute(0, 3, 1, 2)
 
@@ -61,10 +62,6 @@ def dense_stage(x: Tensor, flatten: nn.Module, dense: nn.Linear, relu: nn.Module
     if not (suits_kernels(x, fewest * x.shape[-1]) and is_stock(dense, nn.Linear) and dense.bias is not None):
         return norm(relu(dense(x)))
     return norm(relu(ops.project(x, [dense.weight], "cpu")[0] + dense.bias))
-
-
-def _is_large(conv: nn.Module) -> bool:
-    return type(conv) is nn.Conv2d and conv.weight.numel() >= LARGE_WEIGHT
 
 
 def _usual_layout(x: Tensor) -> Tensor:

@@ -267,7 +267,9 @@ def test_a_class_inside_the_held_part_of_another_is_still_trained_on(tmp_path):
 
 def test_a_class_that_overlaps_the_training_windows_of_another_is_still_tested(tmp_path):
     with pytest.warns(RecordingWarning):
-        rest, part = load_labelled(annotated(tmp_path / "x", [(0, 80, "a"), (56, 32, "b"), (40, 32, "c")]), 16)[0].split(0.2)
+        rest, part = load_labelled(annotated(tmp_path / "x", [(0, 80, "a"), (56, 32, "b"), (40, 32, "c")]), 16)[
+            0
+        ].split(0.2)
     assert set(rest.df.Label) == set(part.df.Label) == {"a", "b", "c"} and not samples(rest) & samples(part)
 
 
