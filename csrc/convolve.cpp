@@ -109,7 +109,8 @@ struct Convolution : Shape {
           });
       });
       const Stack inputs(scratch[1], kPoints, step, channels), sums(scratch[2], kPoints, step, outputs);
-#pragma omp for schedule(dynamic, 2)
+      const Index chunk = step < kBlockTiles ? 1 : 2;  // short blocks are one for each thread
+#pragma omp for schedule(dynamic, chunk)
       for (Index first = 0; first < tiles; first += step) {
         const Index count = std::min(step, tiles - first);
         for (Index h = 0; h < height; ++h) {
