@@ -1,8 +1,11 @@
 """The columns that mean something to rffm."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from rffm.errors import ArgumentError, listed
 
@@ -15,15 +18,27 @@ ORIGIN = [RECORDING, CLIP, OFFSET] = ["Recording", "Clip", "Offset"]
 
 def column_of(df: pd.DataFrame, name: Hashable) -> pd.Series:
     """A column of metadata, with lists and arrays as tuples, so that its values can be counted."""
-    if name not in df.columns or name in RAILS:
+    if not isinstance(name, Hashable) or name not in df.columns or name in RAILS:
         others = [column for column in df.columns if column not in RAILS]
         raise ArgumentError(f"the data has no column {name!r} of metadata. It has {listed(others) or 'none'}")
     column = df[name]
     return column.map(_hashable) if pd.api.types.infer_dtype(column).startswith("mixed") else column
 
 
-def has_origin(df: pd.DataFrame) -> bool:
-    return set(ORIGIN) <= set(df.columns)
+def check_names(names: Iterable[str]) -> None:
+    if any(name in RAILS for name in names):
+        raise ArgumentError("I and Q are the columns of the samples. Give the metadata other names")
+
+
+def by_position(name: str, values: Any, count: int) -> Any:
+    """Values for a new column. pandas would match a Series by its index, and refuse an array of shape (N, 1)."""
+    if isinstance(values, pd.Series):
+        values = values.array
+    elif isinstance(values, np.ndarray | Tensor) and (values := np.asarray(values)).ndim > 1:
+        values = values.reshape(-1) if values.size == len(values) else list(values)
+    if pd.api.types.is_list_like(values) and len(values) != count:
+        raise ArgumentError(f"the column {name} has {len(values):,} values, for {count:,} examples")
+    return values
 
 
 def _hashable(value: object) -> Hashable:

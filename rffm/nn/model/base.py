@@ -1,13 +1,12 @@
 """What all classifiers share: sizes, freezing, inference, and saving."""
 
 import io
-from numbers import Integral
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from rffm.errors import ArgumentError, InputError, WeightsError
+from rffm.errors import InputError, NonFiniteError, WeightsError, check_count
 from rffm.nn.model.weights import File, load_weights, save_weights
 
 VALUES_AT_ONCE = 1 << 18  # of the input, in `outputs`: 1,024 examples of 128 samples
@@ -22,9 +21,8 @@ class Model(nn.Module):
 
     def __init__(self, input_samples: int, n_classes: int) -> None:
         super().__init__()
-        for name, value in (("input_samples", input_samples), ("n_classes", n_classes)):
-            if not isinstance(value, Integral) or value < 1:
-                raise ArgumentError(f"{name} must be a positive integer, not {value!r}")
+        check_count("input_samples", input_samples)
+        check_count("n_classes", n_classes)
         self._input_samples, self._n_classes = int(input_samples), int(n_classes)
         self._frozen = False
         self._saved: bytes | None = None
@@ -77,16 +75,20 @@ class Model(nn.Module):
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
         """Logits on the CPU, without gradients, for a batch of any size, type and device. It sets eval mode."""
-        self.eval()
+        if any(module.training for module in self.modules()):  # setting it again would slow a single example
+            self.eval()
         x, like = torch.as_tensor(x), next(self.parameters(), torch.empty(0))
         dtype = x.dtype if x.is_complex() else like.dtype
         examples = max(1, VALUES_AT_ONCE // max(1, x.shape[1:].numel()))
-        parts = x.split(examples) if x.dim() > 1 else [x]
-        return torch.cat([self(part.to(like.device, dtype)).cpu() for part in parts])
+        if x.dim() < 2 or len(x) <= examples:
+            return self(x.to(like.device, dtype)).cpu()
+        return torch.cat([self(part.to(like.device, dtype)).cpu() for part in x.split(examples)])
 
     def predict(self, x: Tensor) -> Tensor:
         """The index of each example's largest output."""
-        return self.outputs(x).argmax(1)
+        if (undefined := (logits := self.outputs(x)).isnan()).any():  # argmax would pick the NaN
+            raise NonFiniteError("forward", f"the outputs for example {int(undefined.nonzero()[0, 0])}")
+        return logits.argmax(1)
 
     def save(self, path: File | None = None) -> None:
         """Write the state_dict to `path`. With no path, keep a copy in memory for `load()`."""

@@ -52,6 +52,11 @@ def test_an_encoder_keeps_its_order():
     assert LE == Encoder(np.array(LE.labels), "Modulation") != Encoder(LE.labels[::-1], "Modulation")
 
 
+def test_an_encoder_sorts_a_set_and_follows_a_table_of_indices():
+    assert Encoder({"a": 1, "b": 0}, "Label").labels == ["b", "a"]
+    assert Encoder({*"hgfedcba", 10, 2}, "Label").labels == [2, 10, *"abcdefgh"]
+
+
 @pytest.mark.parametrize("indices", [torch.tensor([1, 0]), list(torch.tensor([1, 0])), np.array([[1], [0]])])
 def test_decoding_predictions(indices):
     assert LE.decode(indices) == ["BPSK", "QPSK"]
@@ -103,6 +108,10 @@ def test_the_builder_copies_a_reused_buffer():
         (lambda: DatasetBuilder().build(), "no examples"),
         (lambda: Dataset(pd.DataFrame({"I": []})), "columns"),
         (lambda: Dataset(pd.DataFrame({"I": [IQ[0]], "Q": [IQ[0, :2]]})).signals([0]), "same length"),
+        (lambda: Dataset(pd.DataFrame({"I": [1.0], "Q": [2.0]})).signals([0]), "1-D array"),
+        (lambda: Dataset.from_numpy(np.ones((3, 4), complex)), r"shape \(N, 2, T\)"),
+        (lambda: numbered(SNR=[1, 2]), "SNR has 2 values, for 8 examples"),
+        (lambda: numbered(Q=1), "other names"),
         (lambda: Dataset(numbered().df[:0]).input_samples, "no examples"),
         (lambda: numbered() + Dataset.from_numpy(np.ones((1, 2, 5))), "4 and 5 samples"),
         (lambda: numbered().as_torch(LE, np.zeros(8, bool)), "selects no examples"),
@@ -117,12 +126,23 @@ def test_the_builder_copies_a_reused_buffer():
         (lambda: numbered().split(on="CFO"), "no column 'CFO'"),
         (lambda: numbered(2).split(on="Modulation"), "too few to split"),
         (lambda: generate_dataset(count=0), "count must be"),
+        (lambda: generate_dataset(seed=None), "seed must be"),
         (lambda: generate_dataset(snrs=[]), "one or more SNRs"),
     ],
 )
 def test_bad_input_is_named(act, message):
     with pytest.raises(ArgumentError, match=message):
         act()
+
+
+def test_columns_are_taken_by_position_from_any_kind_of_array():
+    x, labels = torch.ones(2, 1, 2, 4), pd.Series(["QPSK", "BPSK"], [1, 0])
+    data = Dataset.from_numpy(x, Modulation=labels, SNR=torch.tensor([3, 5]), Gain=np.array([[1], [2]]), Site="roof")
+    assert data.df.drop(columns=["I", "Q"]).to_numpy().tolist() == [["QPSK", 3, 1, "roof"], ["BPSK", 5, 2, "roof"]]
+
+
+def test_missing_values_count_as_one():
+    assert len(numbered(SNR=np.nan).metadata["SNR"]) == 1
 
 
 def test_arrays_and_tensors():
@@ -179,6 +199,7 @@ def test_metadata_survives_and_is_not_shared():
 
 
 def test_class_counts():
+    assert numbered(4, Modulation=pd.Categorical([*"abab"], [*"abc"])).is_balanced()
     data = numbered(5)
     assert (data.get_examples_per_class(), data.get_examples_per_class("SNR")) == (
         {"BPSK": 3, "QPSK": 2},
