@@ -2,23 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from rffm.apply.embedder import Embedder
 from rffm.apply.preparation import Preparation
-from rffm.checkpoint import Checkpoint, load_pretrained, open_checkpoint, read_stored, write_stored
 from rffm.config import ModelConfig, registered, validate
 from rffm.config.schema import Count, Section
 from rffm.data.encoder import Encoder
-from rffm.errors import RecordingError, RffmError, listed
+from rffm.errors import RecordingError, listed
 from rffm.models import MODELS
 from rffm.nn.layers.batch_norm import BatchNorm1d
 from rffm.nn.model import Model, build_model
-from rffm.runtime import device_of
 
 RATE_TOLERANCE = 0.01
 
@@ -76,41 +72,3 @@ class Classifier(Model):
         self.requires_grad_(True)
         if isinstance(self.head, Model):
             self.head.unfreeze()
-
-
-def save_classifier(classifier: Classifier, path: str | Path) -> None:
-    write_stored(path, classifier.state_dict(), {"classifier": classifier.card.model_dump()})
-
-
-def load_classifier(path: str | Path, device: str = "auto", backend: str = "auto") -> Classifier:
-    """In eval mode."""
-    if not isinstance(found := _open(path, device, backend), Classifier):
-        raise RffmError(f"{path} is a pretraining run, and has no labels yet. Make a classifier with `rffm finetune`")
-    return found
-
-
-def load_embedder(path: str | Path, window: int | None = None, device: str = "auto", backend: str = "auto") -> Embedder:
-    """From a run, a checkpoint or a fine-tuned classifier. The window is by default the one that it was trained on."""
-    found = _open(path, device, backend)
-    if isinstance(found, Checkpoint):
-        trained = found.config.data.patches * found.config.model.patch_size
-        return Embedder(load_pretrained(found, device, backend), window or trained).eval()
-    if not isinstance(found.front, Embedder):
-        raise RffmError(f"{path} is a {str(found.card.architecture).upper()}, and has no pretrained backbone")
-    return Embedder(found.front.model, window or found.input_samples).eval()
-
-
-def is_classifier(path: str | Path) -> bool:
-    return not Path(path).is_dir() and "classifier" in read_stored(path)[0]
-
-
-def _open(path: str | Path, device: str, backend: str) -> Classifier | Checkpoint:
-    header, tensors = ({}, {}) if Path(path).is_dir() else read_stored(path)
-    if "classifier" not in header:
-        return open_checkpoint(path)
-    try:
-        classifier = Classifier(Card.model_validate(header["classifier"]), backend)
-        classifier.load_state_dict(tensors)
-    except (ValidationError, RuntimeError) as error:
-        raise RffmError(f"{path}: its weights do not fit the classifier that it describes: {error}") from error
-    return classifier.to(device_of(validate({"device": str(device), "backend": backend}))).eval()

@@ -7,9 +7,10 @@ from typing import Literal
 import numpy as np
 import torch
 
-from rffm.apply.classifier import Card, Classifier, save_classifier
+from rffm.apply.classifier import Card, Classifier
 from rffm.apply.outputs import claim_file
 from rffm.apply.recipe import Recipe
+from rffm.apply.storing import save_classifier
 from rffm.checkpoint import Checkpoint, load_pretrained, open_checkpoint
 from rffm.config.classifier import ClassifierConfig, classifier_config
 from rffm.data.columns import SAMPLE_RATE

@@ -60,8 +60,8 @@ def evaluate(
 ) -> None:
     """Show a classifier's accuracy overall, by class and by any column, and draw it."""
     from rffm.apply.assessment import assess, draw_assessment
-    from rffm.apply.classifier import load_classifier
     from rffm.apply.outputs import beside
+    from rffm.apply.storing import load_classifier
 
     run_plugins(plugins)
     result = assess(load_classifier(model, device), labelled, datatype, labels, any_rate)

@@ -85,18 +85,21 @@ def export(
     plugins: Plugins = None,
 ) -> None:
     """Write a classifier or an encoder as ONNX, or a backbone for transformers."""
-    from rffm.apply import export_onnx, export_transformers, load_classifier, load_embedder
-    from rffm.apply.classifier import is_classifier
+    from rffm.apply import Classifier, Embedder, export_onnx, export_transformers, load_embedder
     from rffm.apply.outputs import beside
+    from rffm.apply.storing import load_model
 
     run_plugins(plugins)
-    classifies = not encoder and is_classifier(model)
-    if classifies and window:
+    loaded = load_embedder(model, device="cpu") if encoder else load_model(model, "cpu")
+    if window and isinstance(loaded, Classifier):
         raise RffmError("a classifier keeps the window that it was trained on. --window is for a run, or --encoder")
-    loaded = load_classifier(model, "cpu") if classifies else load_embedder(model, window, "cpu")
+    if window and isinstance(loaded, Embedder):
+        loaded = Embedder(loaded.model, window)
     if form == "transformers":
-        export_transformers(loaded, out := out or beside(model, "-transformers"))
+        out = out or beside(model, "-transformers")
+        export_transformers(loaded, out)
         print(f"wrote {out}")
     else:
-        difference = export_onnx(loaded, out := out or beside(model, ".onnx"))
+        out = out or beside(model, ".onnx")
+        difference = export_onnx(loaded, out)
         print(f"wrote {out}, for (batch, 1, 2, {loaded.input_samples}); onnxruntime agrees to {difference:.0e}")
