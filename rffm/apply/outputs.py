@@ -1,26 +1,31 @@
 """Where results go. Nothing that exists is ever overwritten."""
 
 import contextlib
+import csv
 import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rffm.errors import RffmError
 
-
-def unused(path: Path, ending: str = "") -> Path:
-    """`path` with the ending, or else with the first number before it that makes a new name."""
-    numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    return next(new for n in numbers if not os.path.lexists(new := path.with_name(f"{path.name}{n}{ending}")))
+FORMULA_STARTS = tuple("=+-@\t\r")
 
 
-def beside(model: Path, ending: str) -> Path:
-    """A new name next to a classifier or a run."""
-    model = Path(os.path.abspath(model))  # noqa: PTH100  # it resolves "." and "..", and no links
-    return unused(model.with_name(model.name if model.is_dir() else model.stem), ending)
+def unused(folder: Path, stem: str, suffix: str = "") -> Path:
+    """A new path, with a number after the stem if it needs one."""
+    stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    paths = (folder / f"{stem}{suffix}" for stem in stems)
+    return next(itertools.filterfalse(os.path.lexists, paths))
+
+
+def beside(model: Path, ending: str, suffix: str = "") -> Path:
+    """A new name next to a classifier or a run, or in the current folder where that place is read-only."""
+    model = model.resolve() if model.name in ("", "..") else model
+    folder = model.parent if os.access(model.parent, os.W_OK) else Path()
+    return unused(folder, (model.name if model.is_dir() else model.stem) + ending, suffix)
 
 
 def claim_file(path: str | Path) -> Path:
@@ -52,10 +57,18 @@ def new_folder(path: str | Path) -> Iterator[Path]:
                 file.rename(path / file.name)
 
 
-def as_text(value: object) -> str:
-    """For a cell of a CSV file: a spreadsheet would run text that starts as a formula does."""
-    text = str(value)
-    return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text
+@contextlib.contextmanager
+def windows_table(folder: Path, columns: Sequence[str]) -> Iterator[Callable[[Sequence[object]], None]]:
+    """A function that adds a row to a new `windows.csv`."""
+    with (folder / "windows.csv").open("x", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        yield lambda row: writer.writerow(map(_cell, row))
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts as a formula does."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
 
 
 @contextlib.contextmanager

@@ -1,33 +1,20 @@
 """Labels and confidences along recordings."""
 
-import csv
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import pandas as pd
+from typing import TYPE_CHECKING
 
 from rffm.apply.classifier import Classifier
-from rffm.apply.outputs import as_text, new_folder
-from rffm.apply.scanning import Recordings, Scan, Window
-from rffm.apply.sigmf import Segment, write_annotated
-from rffm.recordings import Recording
+from rffm.apply.outputs import new_folder, windows_table
+from rffm.apply.scanning import Recordings, Scan, open_all
+from rffm.apply.segments import Prediction, Summary, segments_of
+from rffm.apply.sigmf import annotating, names_of
 
-COLUMNS = "file", "offset", "seconds", "label", "confidence"
+if TYPE_CHECKING:
+    import pandas as pd
 
-
-class Prediction(NamedTuple):
-    window: Window
-    label: str | int
-    confidence: float  # the softmax's largest value
-
-    @property
-    def row(self) -> tuple[str, int, float | None, str | int, float]:
-        recording, start, _ = self.window
-        seconds = start / recording.sample_rate if recording.sample_rate else None
-        return str(recording), start, seconds, self.label, self.confidence
+COLUMNS = ["file", "offset", "seconds", "label", "confidence"]
 
 
 def predict(
@@ -35,11 +22,14 @@ def predict(
     recordings: Recordings,
     hop: int | None = None,
     datatype: str | None = None,
+    sample_rate: float | None = None,
     any_rate: bool = False,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """A row for each window, with its file, offset, seconds, label and confidence."""
-    predictions = _predictions(classifier, recordings, hop, datatype, any_rate)
-    return pd.DataFrame((prediction.row for prediction in predictions), columns=list(COLUMNS))
+    import pandas as pd  # the command does without it
+
+    scan = Scan(classifier, open_all(recordings, datatype, sample_rate), hop)
+    return pd.DataFrame(map(_row, _predictions(classifier, scan, any_rate)), columns=COLUMNS)
 
 
 def write_predictions(
@@ -48,55 +38,41 @@ def write_predictions(
     out: str | Path,
     hop: int | None = None,
     datatype: str | None = None,
+    sample_rate: float | None = None,
     any_rate: bool = False,
     sigmf: bool = True,
-    show: Callable[[Recording, Iterator[Segment]], Iterator[Segment]] = lambda _, segments: segments,
-) -> None:
-    """The same in bounded memory, into a new folder: `windows.csv`, and each recording as annotated SigMF.
-
-    Each recording's segments pass through `show`.
-    """
-    predictions = _predictions(classifier, recordings, hop, datatype, any_rate)
-    with new_folder(out) as folder, (folder / "windows.csv").open("w", newline="", errors="surrogateescape") as file:
-        (table := csv.writer(file)).writerow(COLUMNS)
-
-        def tabled(prediction: Prediction) -> Prediction:
-            name, start, seconds, label, confidence = prediction.row
-            table.writerow([as_text(name), start, seconds, as_text(label), f"{confidence:.4f}"])
-            return prediction
-
-        for recording, along in itertools.groupby(map(tabled, predictions), attrgetter("window.recording")):
-            segments = show(recording, _segments(along, classifier.input_samples))
+) -> list[Summary]:
+    """The same in bounded memory, into a new folder: `windows.csv`, and each recording as annotated SigMF."""
+    scan = Scan(classifier, open_all(recordings, datatype, sample_rate), hop)
+    names, summaries = names_of(scan.recordings), []
+    with new_folder(out) as folder, windows_table(folder, COLUMNS) as add_row:
+        predictions = _tabled(_predictions(classifier, scan, any_rate), add_row)
+        for recording, along in itertools.groupby(predictions, lambda prediction: prediction.window.recording):
+            summary, segments = Summary(recording), segments_of(along, scan.size)
             if sigmf:
-                write_annotated(recording, segments, folder)
-            for _ in segments:
-                pass
+                segments = annotating(segments, recording, folder, names[recording])
+            for segment in segments:
+                summary.add(segment)
+            summaries.append(summary)
+    return summaries
 
 
-def _predictions(
-    classifier: Classifier, recordings: Recordings, hop: int | None, datatype: str | None, any_rate: bool
-) -> Iterator[Prediction]:
-    scan, labels = Scan(classifier, recordings, hop, datatype), classifier.card.labels
+def _predictions(classifier: Classifier, scan: Scan, any_rate: bool) -> Iterator[Prediction]:
     if not any_rate:
         classifier.check_rates({recording: recording.sample_rate for recording in scan.recordings})
-    return (
-        Prediction(window, labels[index], confidence)
-        for windows, logits in scan
-        for window, confidence, index in zip(windows, *(x.tolist() for x in logits.softmax(1).max(1)), strict=True)
-    )
+    for windows, logits in scan:
+        confidences, classes = logits.softmax(1).max(1)
+        yield from map(Prediction, windows, classifier.encoder.decode(classes), confidences.tolist())
 
 
-def _segments(predictions: Iterable[Prediction], size: int) -> Iterator[Segment]:
-    """Windows that touch and share a label become one, with their mean confidence. It starts where the last ends."""
-    last, count = None, 0
-    for window, label, confidence in predictions:
-        start, end = window.start, window.start + size
-        if last and (last.label, last.stretch) == (label, window.stretch) and start <= last.end:
-            count += 1
-            last = last._replace(end=end, confidence=last.confidence + (confidence - last.confidence) / count)
-            continue
-        if last:
-            yield last
-        last, count = Segment(max(start, last.end if last else 0), end, label, confidence, window.stretch), 1
-    if last:
-        yield last
+def _row(prediction: Prediction) -> tuple[str, int, float | None, str | int, float]:
+    (recording, start, _), label, confidence = prediction
+    seconds = start / recording.sample_rate if recording.sample_rate else None
+    return str(recording), start, seconds, label, confidence
+
+
+def _tabled(predictions: Iterable[Prediction], add_row: Callable[[Sequence[object]], None]) -> Iterator[Prediction]:
+    for prediction in predictions:
+        *cells, confidence = _row(prediction)
+        add_row([*cells, f"{confidence:.4f}"])
+        yield prediction

@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
 
-from rffm.errors import NonFiniteError, RecordingError, check_count, listed
+from rffm.errors import ArgumentError, NonFiniteError, RecordingError, check_count, listed
 from rffm.nn.model import Model
 from rffm.recordings import Recording, RecordingWarning, find_recordings
+from rffm.recordings.gathering import gather
 
 Recordings = str | Path | Recording | Iterable[str | Path | Recording]
-SAMPLES_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 22}
+CPU_SAMPLES, GPU_SAMPLES = 1 << 16, 1 << 22  # in a batch
 
 
 class Window(NamedTuple):
@@ -23,39 +27,63 @@ class Window(NamedTuple):
     stretch: int  # where the capture or example that it lies in starts
 
 
+def open_all(recordings: Recordings, datatype: str | None = None, sample_rate: float | None = None) -> list[Recording]:
+    """Each one once. `datatype` and `sample_rate` are for files that give none."""
+    given = [recordings] if isinstance(recordings, str) or not isinstance(recordings, Iterable) else list(recordings)
+    if not given or not all(isinstance(entry, str | Path | Recording) for entry in given):
+        raise ArgumentError("give one or more paths or Recordings. For samples in memory, call the model's `outputs`")
+    opened = dict.fromkeys(entry for entry in given if isinstance(entry, Recording))
+    found = find_recordings([entry for entry in given if not isinstance(entry, Recording)], datatype)
+    return [x if x.sample_rate else x.with_metadata(sample_rate) for x in [*opened, *found]]
+
+
 class Scan:
     """Windows `hop` apart, which cross no retune. One more lies against each capture's end, so no sample is unseen."""
 
-    def __init__(self, model: Model, recordings: Recordings, hop: int | None, datatype: str | None) -> None:
+    def __init__(self, model: Model, recordings: list[Recording], hop: int | None) -> None:
         self.model, self.size, self.hop = model, model.input_samples, model.input_samples if hop is None else hop
         check_count("hop", self.hop)
-        given = [recordings] if isinstance(recordings, str | Path | Recording) else list(recordings)
-        paths = [entry for entry in given if not isinstance(entry, Recording)]
-        found = [x for x in given if isinstance(x, Recording)] + (find_recordings(paths, datatype) if paths else [])
-        short = dict.fromkeys(x for x in found if any(length < self.size for _, length in _stretches(x)))
-        self.recordings = [x for x in found if any(length >= self.size for _, length in _stretches(x))]
+        short = [x for x in recordings if any(length < self.size for _, length in _stretches(x))]
+        self.recordings = [x for x in recordings if any(length >= self.size for _, length in _stretches(x))]
         problem = f"shorter than the model's window of {self.size:,} samples"
         if not self.recordings:
-            raise RecordingError(f"{listed(found, 5)}: {problem}" if found else "no recording was given")
+            raise RecordingError(f"every capture is {problem}: {listed(short, 5)}")
         if short:
             warnings.warn(f"captures that are {problem} are left out: {listed(short, 5)}", RecordingWarning, 3)
+        self.count = sum(len(starts) + 1 for _, starts in self._ranges())
 
-    def windows(self) -> Iterator[Window]:
+    def __iter__(self) -> Iterator[tuple[list[Window], Tensor]]:
+        """Batches of windows, with the model's outputs for them. A terminal shows how far it has come."""
+        count = max(1, (CPU_SAMPLES if self.model.device.type == "cpu" else GPU_SAMPLES) // self.size)
+        windows, console = self._windows(), Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
+            task = bar.add_task(f"{self.count:,} windows", total=self.count)
+            while batch := list(itertools.islice(windows, count)):
+                yield batch, self._outputs(batch)
+                bar.advance(task, len(batch))
+
+    def _ranges(self) -> Iterator[tuple[Recording, range]]:
+        """The starts of each stretch's windows. The range's own `stop` is that of the last."""
         for recording in self.recordings:
             for first, length in _stretches(recording):
-                if (last := first + length - self.size) >= first:
-                    starts = itertools.chain(range(first, last, self.hop), [last])
-                    yield from (Window(recording, start, first) for start in starts)
+                if length >= self.size:
+                    yield recording, range(first, first + length - self.size, self.hop)
 
-    def __iter__(self) -> Iterator[tuple[list[Window], torch.Tensor]]:
-        """Batches of windows, with the model's outputs for them."""
-        windows, count = self.windows(), max(1, SAMPLES_AT_ONCE.get(self.model.device.type, 0) // self.size)
-        while batch := list(itertools.islice(windows, count)):
-            samples = torch.from_numpy(np.stack([recording.read(start, self.size) for recording, start, _ in batch]))
-            outputs = self.model.outputs(torch.stack([samples.real, samples.imag], dim=1)[:, None])
-            if not outputs.isfinite().all():
-                raise NonFiniteError("forward", f"the outputs for {batch[0].recording}")
-            yield batch, outputs
+    def _windows(self) -> Iterator[Window]:
+        for recording, starts in self._ranges():
+            for start in itertools.chain(starts, [starts.stop]):
+                yield Window(recording, start, starts.start)
+
+    def _outputs(self, batch: list[Window]) -> Tensor:
+        numbers: dict[Recording, int] = {}
+        sources = np.array([numbers.setdefault(window.recording, len(numbers)) for window in batch])
+        starts = np.array([window.start for window in batch])
+        samples = gather(list(numbers), sources, starts, self.size)  # a memory map would keep every page that it read
+        outputs = self.model.outputs(torch.from_numpy(samples).transpose(1, 2)[:, None])
+        if not outputs.isfinite().all():
+            recording, start, _ = batch[int(outputs.isfinite().all(1).int().argmin())]
+            raise NonFiniteError("forward", f"the outputs for {recording}, from sample {start:,}")
+        return outputs
 
 
 def _stretches(recording: Recording) -> Iterator[tuple[int, int]]:

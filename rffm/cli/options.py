@@ -21,6 +21,7 @@ Paths = Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, f
 Datatype = Annotated[
     str | None, typer.Option(metavar="TYPE", help="For files that give no type, such as cu8 or ci16_le.")
 ]
+SampleRate = Annotated[float | None, typer.Option(metavar="HZ", help="For files that give no rate.")]
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="From `rffm finetune` or `rffm train-classifier`.")
 ]

@@ -1,19 +1,17 @@
 """The commands that put a model to work."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rffm.cli.options import AnyRate, Datatype, Device, ModelArgument, Paths, Plugins, printable, run_plugins
-from rffm.errors import RffmError
+from rffm.cli.options import AnyRate, Datatype, Device, ModelArgument, Paths, Plugins, SampleRate, printable, run_plugins
+from rffm.errors import RffmError, listed
 
 if TYPE_CHECKING:
-    from rffm.apply.sigmf import Segment
-    from rffm.recordings import Recording
+    from rffm.apply.segments import Summary
 
-MOST_SHOWN = 20  # segments of one recording
+MOST_LABELS = 5  # in a recording's summary
 
 Hop = Annotated[int | None, typer.Option(min=1, metavar="SAMPLES", help="Between windows; by default a window.")]
 Window = Annotated[
@@ -32,6 +30,7 @@ def predict(
         bool, typer.Option(help="Also write annotated SigMF, with a link to or a copy of the samples.")
     ] = True,
     datatype: Datatype = None,
+    sample_rate: SampleRate = None,
     any_rate: AnyRate = False,
     device: Device = "auto",
     plugins: Plugins = None,
@@ -42,18 +41,18 @@ def predict(
 
     run_plugins(plugins)
     classifier, out = load_classifier(model, device), out or beside(model, "-predictions")
-    write_predictions(classifier, paths, out, hop, datatype, any_rate, sigmf, _shown)
-    print(f"wrote windows.csv{' and the annotations' * sigmf} to {out}")
+    for summary in write_predictions(classifier, paths, out, hop, datatype, sample_rate, any_rate, sigmf):
+        print(printable(_text(summary)))
+    print(f"wrote windows.csv{' and the annotations' if sigmf else ''} to {out}")
 
 
-def _shown(recording: "Recording", segments: "Iterator[Segment]") -> "Iterator[Segment]":
-    print(printable(f"{recording}\n{'first':>14} {'last':>14}  confidence  label"))
-    count = 0
-    for count, segment in enumerate(segments, 1):
-        if count <= MOST_SHOWN:
-            print(printable(f"{segment.start:14,} {segment.end - 1:14,}  {segment.confidence:10.2f}  {segment.label}"))
-        yield segment
-    print(f"{'':31}and {count - MOST_SHOWN:,} more segments\n" * (count > MOST_SHOWN), flush=True)
+def _text(summary: "Summary") -> str:
+    shares = [f"{label} {count / summary.samples.total():.0%}" for label, count in summary.samples.most_common()]
+    lines = [str(summary.recording), listed(shares, MOST_LABELS), f"{'first':>14} {'last':>14}  confidence  label"]
+    lines += [f"{x.start:14,} {x.end - 1:14,}  {x.confidence:10.2f}  {x.label}" for x in summary.first]
+    if hidden := summary.count - len(summary.first):
+        lines.append(f"{'':31}and {hidden:,} more")
+    return "\n".join([*lines, ""])
 
 
 def embed(
@@ -100,6 +99,6 @@ def export(
         export_transformers(loaded, out)
         print(f"wrote {out}")
     else:
-        out = out or beside(model, ".onnx")
+        out = out or beside(model, "-encoder" if encoder else "", ".onnx")
         difference = export_onnx(loaded, out)
         print(f"wrote {out}, for (batch, 1, 2, {loaded.input_samples}); onnxruntime agrees to {difference:.0e}")
