@@ -1,7 +1,8 @@
 """A network with all that it takes to use it: its labels, its preprocessing and the rates that it knows."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from rffm.errors import RecordingError, listed
 from rffm.models import MODELS
 from rffm.nn.layers.batch_norm import BatchNorm1d
 from rffm.nn.model import Model, build_model
+from rffm.recordings import RecordingWarning
 
 RATE_TOLERANCE = 0.01
 
@@ -27,7 +29,7 @@ class Card(Section):
     labels: tuple[str | int, ...]
     label_name: str
     remove_carrier: bool = True
-    sample_rates: tuple[float, ...] = ()  # in Hz; none where that of any training example was unknown
+    sample_rates: tuple[float, ...] = ()  # in Hz; those of the training examples, where known
 
 
 class Classifier(Model):
@@ -54,14 +56,19 @@ class Classifier(Model):
         return self.head(self.front(x))
 
     def check_rates(self, rates: Mapping[Any, float | None]) -> None:
-        """Refuse the files whose sample rate is known, and is none of those that it was trained on."""
-        known = self.card.sample_rates
+        """Refuse a file whose sample rate is none of those that it was trained on, and warn of unknown ones."""
+        if not (known := self.card.sample_rates):
+            return
+        trained = f"the classifier was trained on {listed_rates(known)}"
         for file, rate in rates.items():
-            if known and rate and not any(math.isclose(rate, x, rel_tol=RATE_TOLERANCE) for x in known):
+            if rate and not any(is_same_rate(rate, x) for x in known):
                 raise RecordingError(
-                    f"{file} has {rate:,.0f} samples a second, and the classifier was trained on "
-                    f"{listed([f'{x:,.0f}' for x in known])}. Resample it, or pass --any-rate if that does not matter"
+                    f"{file} has {rate:,.0f} samples a second, and {trained}. "
+                    "Resample it, or pass --any-rate if that does not matter"
                 )
+        if unknown := [file for file, rate in rates.items() if not rate]:
+            text = f"{trained} samples a second, and these give no rate (see --sample-rate): {listed(unknown, 3)}"
+            warnings.warn(text, RecordingWarning, stacklevel=2)
 
     def _freeze(self) -> None:
         self.front.requires_grad_(False)
@@ -72,3 +79,14 @@ class Classifier(Model):
         self.requires_grad_(True)
         if isinstance(self.head, Model):
             self.head.unfreeze()
+
+
+def is_same_rate(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=RATE_TOLERANCE)
+
+
+def listed_rates(rates: Sequence[float]) -> str:
+    """For a message. Commas would be lost among those of the numbers."""
+    if len(rates) > 4:
+        return f"{len(rates):,} rates from {min(rates):,.0f} to {max(rates):,.0f}"
+    return " and ".join(f"{rate:,.0f}" for rate in rates)

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from rffm_kernels import prepare_patches
 
 
-def patches_of(x: Tensor, patch_size: int, remove_carrier: bool, backend: str = "auto") -> Tensor:
+def patches_of(x: Tensor, patch_size: int, remove_carrier: bool) -> Tensor:
     """(B, 1, 2, T) to (B, N, 2P), with zeros to fill out the last patch."""
     samples = x.shape[-1]
     padded = F.pad(x[:, 0], (0, -samples % patch_size))
     patches = torch.stack(padded.unbind(1), -1).reshape(x.shape[0], padded.shape[-1] // patch_size, 2 * patch_size)
-    return prepare_patches(patches, x.new_full(x.shape[:1], samples, dtype=torch.int64), remove_carrier, backend)
+    return prepare_patches(patches, x.new_full(x.shape[:1], samples, dtype=torch.int64), remove_carrier)
 
 
 class Preparation(nn.Module):

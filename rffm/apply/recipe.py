@@ -13,6 +13,7 @@ from rffm.apply.classifier import Classifier
 from rffm.config.classifier import ClassifierConfig
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
+from rffm.errors import ConfigError
 from rffm.nn.model import Model
 from rffm.nn.train import StandardTrainingStrategy
 from rffm.runtime import device_of, dtype_of
@@ -44,7 +45,11 @@ class Recipe(StandardTrainingStrategy):
     def __call__(self, model: Model, training: Dataset, validation: Dataset | None, le: Encoder) -> None:
         self._taken, self._rows = 0, _endless(len(training), self.batch_size)
         self._forward = torch.compile(model) if self.config.compile is True else model
-        super().__call__(model.to(self._device), training, validation, le)
+        try:
+            super().__call__(model.to(self._device), training, validation, le)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            problem = str(error).strip().partition("\n")[0]
+            raise ConfigError(f"compile: the model does not compile ({type(error).__name__}: {problem})") from error
 
     def make_optimizer(self, model: Model) -> Optimizer:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -1,13 +1,14 @@
 """From labelled recordings to a stored classifier."""
 
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
 
-from rffm.apply.classifier import Card, Classifier
+from rffm.apply.classifier import Card, Classifier, is_same_rate, listed_rates
 from rffm.apply.outputs import claim_file
 from rffm.apply.recipe import Recipe
 from rffm.apply.storing import save_classifier
@@ -20,10 +21,12 @@ from rffm.data.labelled import WINDOW, load_labelled
 from rffm.errors import ArgumentError, ConfigError, listed
 from rffm.nn.eval import evaluate
 from rffm.nn.train import ProgressTrainingListener
+from rffm.recordings import RecordingWarning
 from rffm.runtime import out_of_memory_named
 
 Labelled = str | Path | tuple[Dataset, Encoder]
 Architecture = Literal["cnn", "cldnn"]
+Start = Checkpoint | Architecture
 
 CARRIER_MARGIN = 0.2  # of accuracy: by more than that, the carrier is what tells the classes apart
 CARRIER_EXAMPLES = 2000
@@ -58,82 +61,112 @@ def train_classifier(
 
 @out_of_memory_named("lower data.batch_size or data.window")
 def _train(
-    start: Checkpoint | Architecture, labelled: Labelled, out: str | Path | None, config: ClassifierConfig, quiet: bool
+    start: Start, labelled: Labelled, out: str | Path | None, config: ClassifierConfig, quiet: bool
 ) -> Classifier:
-    say: Callable[[str], None] = (lambda _: None) if quiet else print
     path = None if out is None else claim_file(out)
     data, le = labelled if isinstance(labelled, tuple) else _load(labelled, start, config)
-    if len(le) < 2:
-        raise ArgumentError(f"a classifier needs two classes or more, and there is only {listed(le.labels)}")
-    training, validation = _split(data, le, config)
-    say(f"{len(data):,} windows of {data.input_samples:,} samples, in {len(le)} classes: {listed(le.labels)}")
-
-    def fit(training: Dataset, validation: Dataset | None, remove_carrier: bool) -> tuple[Classifier, float]:
-        classifier = _build(start, data, le, remove_carrier, config)
-        recipe = Recipe(config, classifier, len(training))
-        say(f"training {classifier.n_trainable_parameters:,} parameters: {recipe.steps:,} steps of {recipe.batch_size}")
-        if not quiet:
-            recipe.register_listener(_Progress())
-        recipe(
-            classifier, training, None, le
-        )  # the rate ends at zero, and a few windows would choose weights by chance
-        if validation is None:
-            return classifier, 1.0
-        accuracy = evaluate(classifier, validation, le).accuracy
-        say(f"validation accuracy {accuracy:.1%}, on {len(validation):,} held-out windows")
-        return classifier, accuracy
-
-    asked = config.data.remove_carrier
-    remove = asked if asked != "auto" else isinstance(start, str) or start.config.data.remove_carrier
-    classifier, accuracy = fit(training, validation, remove)
-    if validation is not None and remove and asked == "auto":
-        by_carrier = _accuracy_of_carrier(training, validation, le)
-        if by_carrier > accuracy + CARRIER_MARGIN:
-            say(f"the carrier frequency alone scores {by_carrier:.1%}, so it is tried again with the carrier left in")
-            classifier = max([(classifier, accuracy), fit(training, validation, False)], key=lambda pair: pair[1])[0]
-            say(f"keeping the one with the carrier {'removed' if classifier.card.remove_carrier else 'left in'}")
-    if validation is not None and _starved(training, data, le, config.data.validation_share):
-        say("validation took much of some class, so it is trained again on all windows")
-        classifier = fit(data, None, classifier.card.remove_carrier)[0]
+    classifier = _Trainer(start, data, le, config, quiet).train()
     if path:
         save_classifier(classifier, path)
-        say(f"saved {path}")
+        if not quiet:
+            print(f"saved {path}")
     return classifier
 
 
-def _load(path: str | Path, start: Checkpoint | str, config: ClassifierConfig) -> tuple[Dataset, Encoder]:
+class _Trainer:
+    """Fits once, and again where validation shows a reason."""
+
+    def __init__(self, start: Start, data: Dataset, le: Encoder, config: ClassifierConfig, quiet: bool) -> None:
+        if len(le) < 2:
+            raise ArgumentError(f"a classifier needs two classes or more, and there is only {listed(le.labels)}")
+        if odd := [label for label in le.labels if not isinstance(label, str | int)]:
+            raise ArgumentError(f"a classifier's labels are text or whole numbers, and not {listed(odd, 5)}")
+        self.start, self.data, self.le, self.config, self.quiet = start, data, le, config, quiet
+        self.rates = _rates(data)
+
+    def train(self) -> Classifier:
+        data, le, share, asked = self.data, self.le, self.config.data.validation_share, self.config.data.remove_carrier
+        self._say(f"{len(data):,} windows of {data.input_samples:,} samples, in {len(le)} classes: {listed(le.labels)}")
+        if not self.rates:
+            self._say("their sample rate is unknown (see data.sample_rate), so no recording will be checked against it")
+        usual = isinstance(self.start, str) or self.start.config.data.remove_carrier
+        remove = usual if asked == "auto" else asked
+        if not share or np.bincount(data.labels(le)).max() < 2:
+            return self._fit(data, remove)
+
+        training, validation = data.split(share, le.label_name, seed=self.config.seed)
+        classifier = self._fit(training, remove)
+        accuracy = self._score(classifier, validation)
+        by_carrier = _accuracy_of_carrier(training, validation, le) if remove and asked == "auto" else 0
+        if by_carrier > accuracy + CARRIER_MARGIN:
+            self._say(f"the carrier frequency alone scores {by_carrier:.1%}, so it is tried again with that left in")
+            other = self._fit(training, False)
+            if self._score(other, validation) > accuracy:
+                classifier, remove = other, False
+            self._say(f"keeping the one with the carrier {'removed' if remove else 'left in'}")
+        if _starved(training, data, le, share):
+            self._say("validation took much of some class, so it is trained again on all windows")
+            return self._fit(data, remove)
+        return classifier
+
+    def _fit(self, data: Dataset, remove_carrier: bool) -> Classifier:
+        classifier = self._build(remove_carrier)
+        recipe = Recipe(self.config, classifier, len(data))
+        steps = f"{recipe.steps:,} steps of {recipe.batch_size} windows, in {recipe.max_epochs} rounds"
+        self._say(f"training {classifier.n_trainable_parameters:,} parameters: {steps}")
+        if not self.quiet:
+            recipe.register_listener(_Progress())
+        recipe(classifier, data, None, self.le)  # no round is chosen: a few held-out windows would choose by chance
+        return classifier
+
+    def _build(self, remove_carrier: bool) -> Classifier:
+        start, config = self.start, self.config
+        card = Card(
+            architecture=start if isinstance(start, str) else start.config.model,
+            input_samples=self.data.input_samples,
+            labels=tuple(self.le.labels),
+            label_name=self.le.label_name,
+            remove_carrier=remove_carrier,
+            sample_rates=self.rates,
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.seed)
+            classifier = Classifier(card, config.backend)
+        if isinstance(start, Checkpoint):
+            pretrained = load_pretrained(start, config.device, config.backend)  # refuses a back end that cannot run
+            classifier.front.get_submodule("model").load_state_dict(pretrained.state_dict())
+        if config.model.freeze:
+            classifier.freeze()
+        return classifier
+
+    def _score(self, classifier: Classifier, validation: Dataset) -> float:
+        accuracy = evaluate(classifier, validation, self.le).accuracy
+        self._say(f"validation accuracy {accuracy:.1%}, on {len(validation):,} held-out windows")
+        return accuracy
+
+    def _say(self, text: str) -> None:
+        if not self.quiet:
+            print(text, flush=True)
+
+
+def _load(path: str | Path, start: Start, config: ClassifierConfig) -> tuple[Dataset, Encoder]:
     data = config.data
     longest = WINDOW if isinstance(start, str) else start.config.data.patches * start.config.model.patch_size
     window, labels = None if data.window == "auto" else data.window, None if data.labels == "auto" else data.labels
     return load_labelled(path, window, data.datatype, data.sample_rate, labels, longest)
 
 
-def _split(data: Dataset, le: Encoder, config: ClassifierConfig) -> tuple[Dataset, Dataset | None]:
-    if not config.data.validation_share or np.bincount(data.labels(le)).max() < 2:
-        return data, None
-    return data.split(config.data.validation_share, le.label_name, seed=config.seed)
-
-
-def _build(
-    start: Checkpoint | Architecture, data: Dataset, le: Encoder, remove_carrier: bool, config: ClassifierConfig
-) -> Classifier:
-    rates = data.df[SAMPLE_RATE].unique() if SAMPLE_RATE in data.columns else np.array([np.nan])
-    card = Card(
-        architecture=start if isinstance(start, str) else start.config.model,
-        input_samples=data.input_samples,
-        labels=tuple(le.labels),
-        label_name=le.label_name,
-        remove_carrier=remove_carrier,
-        sample_rates=() if np.isnan(rates).any() else tuple(np.sort(rates).tolist()),
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        classifier = Classifier(card, config.backend)
-    if isinstance(start, Checkpoint):
-        classifier.front.get_submodule("model").load_state_dict(load_pretrained(start, "cpu").state_dict())
-    if config.model.freeze:
-        classifier.freeze()
-    return classifier
+def _rates(data: Dataset) -> tuple[float, ...]:
+    """The sample rates that are known, in rising order."""
+    rates = sorted(data.df[SAMPLE_RATE].dropna().unique().tolist()) if SAMPLE_RATE in data.columns else []
+    if rates and not is_same_rate(rates[0], rates[-1]):
+        warnings.warn(
+            f"the recordings have {listed_rates(rates)} samples a second. Nothing is resampled, so the classifier will "
+            "know each class only at the rates of its own recordings",
+            RecordingWarning,
+            stacklevel=2,
+        )
+    return tuple(rates)
 
 
 def _starved(training: Dataset, data: Dataset, le: Encoder, share: float) -> bool:
