@@ -1,11 +1,14 @@
 """A stored classifier against labelled recordings."""
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from rffm.apply.classifier import Classifier
 from rffm.apply.outputs import new_folder
 from rffm.data.classes import Labels
-from rffm.data.columns import FILE, SAMPLE_RATE
+from rffm.data.columns import FILE, SAMPLE_RATE, column_of
 from rffm.data.dataset import Dataset
 from rffm.data.labelled import load_labelled
 from rffm.errors import UnknownLabelError, listed
@@ -17,20 +20,52 @@ def assess(
     classifier: Classifier,
     labelled: str | Path,
     datatype: str | None = None,
+    sample_rate: float | None = None,
     labels: Labels | None = None,
     any_rate: bool = False,
+    columns: Iterable[str] = (),
 ) -> Evaluation:
-    """The data may lack some of the classifier's classes, and may have no others."""
-    (data, le), known = load_labelled(labelled, classifier.input_samples, datatype, labels=labels), classifier.encoder
-    if unknown := [label for label in le.labels if label not in map(str, known.labels)]:
+    """The data may lack some of the classifier's classes, and may have no others. It must have the `columns`."""
+    data, le = load_labelled(labelled, classifier.input_samples, datatype, sample_rate, labels)
+    known = {str(label): label for label in classifier.card.labels}  # those of files are always text
+    if unknown := [label for label in le.labels if label not in known]:
         raise UnknownLabelError(
-            f"{labelled}: the classifier does not know {listed(unknown)}. Its classes are {listed(known.labels)}"
+            f"{labelled}: the classifier does not know {listed(unknown)}. Its classes are {listed(known)}"
         )
     if not any_rate:
-        rates = data.df.drop_duplicates(SAMPLE_RATE).dropna(subset=SAMPLE_RATE)
-        classifier.check_rates(dict(zip(rates[FILE], rates[SAMPLE_RATE], strict=True)))
-    column = data.df[le.label_name].map({str(label): label for label in known.labels})
-    return evaluate(classifier, Dataset(data.df.assign(**{known.label_name: column})), known)
+        files = data.df.drop_duplicates(FILE)
+        classifier.check_rates(dict(zip(files[FILE], files[SAMPLE_RATE].fillna(0), strict=True)))
+    df = data.df.assign(**{classifier.card.label_name: data.df[le.label_name].map(known)})
+    for column in columns:  # now, and not after an hour
+        column_of(df, column)
+    return evaluate(classifier, Dataset(df), classifier.encoder)
+
+
+def as_text(evaluation: Evaluation, columns: Iterable[str]) -> str:
+    """The accuracy overall, and a table for each column."""
+    lines = [f"accuracy {evaluation.accuracy:.1%}, on {len(evaluation.labels):,} windows"]
+    for column in columns:
+        table = evaluation.by(column)
+        width = max(len(str(value)) for value in [column, *table.index])
+        lines.append(f"\n{column:<{width}}  accuracy  windows")
+        lines += [f"{value!s:<{width}}  {share:8.1%}  {count:7,}" for value, share, count in table.itertuples()]
+    return "\n".join(lines)
+
+
+def as_json(evaluation: Evaluation, columns: Iterable[str]) -> str:
+    def rows(column: str) -> Any:
+        table = evaluation.by(column).rename_axis("value").reset_index()
+        return json.loads(table.to_json(orient="records", double_precision=15))  # NaN becomes null
+
+    report = {
+        "accuracy": evaluation.accuracy,
+        "count": len(evaluation.labels),
+        "loss": evaluation.loss,
+        "by": {column: rows(column) for column in columns},
+        "labels": evaluation.le.labels,
+        "confusion": evaluation.counts.tolist(),
+    }
+    return json.dumps(report)
 
 
 def draw_assessment(evaluation: Evaluation, column: str, name: str, out: str | Path) -> None:

@@ -38,12 +38,19 @@ def claim_file(path: str | Path) -> Path:
     return path
 
 
+def check_folder(path: Path) -> None:
+    """Fail unless the folder is new or empty."""
+    with _named(path):
+        if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+            raise RffmError(f"{path} exists and is not an empty folder. Choose a new one, since nothing is overwritten")
+
+
 @contextlib.contextmanager
 def new_folder(path: str | Path) -> Iterator[Path]:
     """A new or empty folder. If the work fails, what it wrote is taken away, so that no part passes for the whole."""
-    with _named(path := Path(path)):
-        if (existed := os.path.lexists(path)) and (not path.is_dir() or any(path.iterdir())):
-            raise RffmError(f"{path} exists and is not an empty folder. Choose a new one, since nothing is overwritten")
+    check_folder(path := Path(path))
+    with _named(path):
+        existed = path.exists()
         path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".", path) as partial:
             try:

@@ -1,12 +1,21 @@
 """The commands that make and judge classifiers."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from rffm.cli.options import AnyRate, Datatype, Device, ModelArgument, Overrides, Plugins, printable, run_plugins
+from rffm.cli.options import (
+    AnyRate,
+    Datatype,
+    Device,
+    ModelArgument,
+    Overrides,
+    Plugins,
+    SampleRate,
+    printable,
+    run_plugins,
+)
 
 Labelled = Annotated[
     Path, typer.Argument(metavar="LABELLED", help="A folder of class folders, annotated SigMF, or a RadioML file.")
@@ -54,31 +63,25 @@ def evaluate(
         Literal["folders", "annotations"] | None, typer.Option(help="What gives the classes, where there are both.")
     ] = None,
     datatype: Datatype = None,
+    sample_rate: SampleRate = None,
     any_rate: AnyRate = False,
     device: Device = "auto",
     plugins: Plugins = None,
 ) -> None:
     """Show a classifier's accuracy overall, by class and by any column, and draw it."""
-    from rffm.apply.assessment import assess, draw_assessment
-    from rffm.apply.outputs import beside
-    from rffm.apply.storing import load_classifier
+    from rffm.apply import assessment, load_classifier
+    from rffm.apply.outputs import beside, check_folder
 
     run_plugins(plugins)
-    result = assess(load_classifier(model, device), labelled, datatype, labels, any_rate)
-    columns = list(dict.fromkeys([result.le.label_name, *(by or {"SNR"} & {*result.df.columns})]))
-    tables = {column: result.by(column).rename_axis("value").reset_index() for column in columns}
-    if as_json:
-        overall: dict[str, Any] = {"accuracy": result.accuracy, "count": len(result.labels), "loss": result.loss}
-        rows = {
-            name: json.loads(table.to_json(orient="records", double_precision=15)) for name, table in tables.items()
-        }
-        print(json.dumps(overall | {"by": rows, "labels": result.le.labels, "confusion": result.counts.tolist()}))
-    else:
-        print(f"accuracy {result.accuracy:.1%}, on {len(result.labels):,} windows")
-        for name, table in tables.items():
-            width = max(len(str(value)) for value in [name, *table["value"]])
-            lines = (f"{value!s:<{width}}  {share:8.1%}  {count:7,}" for value, share, count in table.itertuples(False))
-            print(printable("\n".join([f"\n{name:<{width}}  accuracy  windows", *lines])))
+    if out:
+        check_folder(out)
+    result = assessment.assess(
+        load_classifier(model, device), labelled, datatype, sample_rate, labels, any_rate, by or []
+    )
+    by = by or ["SNR" if "SNR" in result.df else result.le.label_name]
+    columns = dict.fromkeys([result.le.label_name, *by])
+    print(assessment.as_json(result, columns) if as_json else printable(assessment.as_text(result, columns)))
     if out or not as_json:
-        draw_assessment(result, columns[:2][-1], model.stem, out := out or beside(model, "-evaluation"))
+        out = out or beside(model, "-evaluation")
+        assessment.draw_assessment(result, by[0], model.stem, out)
         typer.echo(f"\nthe pictures are in {out}", err=as_json)

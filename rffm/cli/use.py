@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rffm.cli.options import AnyRate, Datatype, Device, ModelArgument, Paths, Plugins, SampleRate, printable, run_plugins
+from rffm.cli.options import (
+    AnyRate,
+    Datatype,
+    Device,
+    ModelArgument,
+    Paths,
+    Plugins,
+    SampleRate,
+    printable,
+    run_plugins,
+)
 from rffm.errors import RffmError, listed
 
 if TYPE_CHECKING:
