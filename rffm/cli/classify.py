@@ -13,6 +13,7 @@ from rffm.cli.options import (
     Overrides,
     Plugins,
     SampleRate,
+    plain_warnings,
     printable,
     run_plugins,
 )
@@ -23,6 +24,7 @@ Labelled = Annotated[
 NewModel = Annotated[Path, typer.Option(metavar="MODEL", help="A new file for the classifier.")]
 
 
+@plain_warnings()
 def finetune(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A pretraining run, or one of its checkpoints.")],
     labelled: Labelled,
@@ -37,6 +39,7 @@ def finetune(
     finetune(run, labelled, out, overrides or [])
 
 
+@plain_warnings()
 def train_classifier(
     architecture: Annotated[Literal["cnn", "cldnn"], typer.Argument(metavar="{cnn,cldnn}", case_sensitive=False)],
     labelled: Labelled,
@@ -49,6 +52,7 @@ def train_classifier(
     train_classifier(architecture, labelled, out, overrides or [])
 
 
+@plain_warnings()
 def evaluate(
     model: ModelArgument,
     labelled: Labelled,

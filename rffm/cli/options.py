@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import runpy
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +35,14 @@ MovedData = Annotated[list[Path] | None, typer.Argument(help="Where the run's re
 def printable(text: str) -> str:
     """Names and labels come from files, and may hold a terminal's control codes."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show each as an error is shown, without Python's file, line and source."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: typer.echo(printable(f"warning: {message}"), err=True)
+        yield
 
 
 def run_plugins(plugins: list[Path] | None) -> None:

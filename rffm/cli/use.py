@@ -13,6 +13,7 @@ from rffm.cli.options import (
     Paths,
     Plugins,
     SampleRate,
+    plain_warnings,
     printable,
     run_plugins,
 )
@@ -31,6 +32,7 @@ Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; 
 Format = Literal["onnx", "transformers"]
 
 
+@plain_warnings()
 def predict(
     model: ModelArgument,
     paths: Paths,
@@ -65,6 +67,7 @@ def _text(summary: "Summary") -> str:
     return "\n".join([*lines, ""])
 
 
+@plain_warnings()
 def embed(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint or a fine-tuned classifier.")],
     paths: Paths,
