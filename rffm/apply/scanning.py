@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -55,12 +56,19 @@ class Scan:
     def __iter__(self) -> Iterator[tuple[list[Window], Tensor]]:
         """Batches of windows, with the model's outputs for them. A terminal shows how far it has come."""
         count = max(1, (CPU_SAMPLES if self.model.device.type == "cpu" else GPU_SAMPLES) // self.size)
-        windows, console = self._windows(), Console(stderr=True)
+        windows, console, flat = self._windows(), Console(stderr=True), Counter[Recording]()
         with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
             task = bar.add_task(f"{self.count:,} windows", total=self.count)
             while batch := list(itertools.islice(windows, count)):
-                yield batch, self._outputs(batch)
+                samples = self._read(batch)
+                flat.update(window.recording for window in itertools.compress(batch, _is_flat(samples)))
+                yield batch, self._outputs(batch, samples)
                 bar.advance(task, len(batch))
+        if flat:
+            text = (
+                f"{flat.total():,} of {self.count:,} windows hold one value throughout, so their results mean nothing"
+            )
+            warnings.warn(f"{text}: {listed(flat, 5)}", RecordingWarning, 2)
 
     def _ranges(self) -> Iterator[tuple[Recording, range]]:
         """The starts of each stretch's windows. The range's own `stop` is that of the last."""
@@ -74,16 +82,25 @@ class Scan:
             for start in itertools.chain(starts, [starts.stop]):
                 yield Window(recording, start, starts.start)
 
-    def _outputs(self, batch: list[Window]) -> Tensor:
+    def _read(self, batch: list[Window]) -> np.ndarray:
+        """(B, T, 2). A memory map would keep every page that it has read."""
         numbers: dict[Recording, int] = {}
         sources = np.array([numbers.setdefault(window.recording, len(numbers)) for window in batch])
         starts = np.array([window.start for window in batch])
-        samples = gather(list(numbers), sources, starts, self.size)  # a memory map would keep every page that it read
+        return gather(list(numbers), sources, starts, self.size)
+
+    def _outputs(self, batch: list[Window], samples: np.ndarray) -> Tensor:
         outputs = self.model.outputs(torch.from_numpy(samples).transpose(1, 2)[:, None])
         if not outputs.isfinite().all():
             recording, start, _ = batch[int(outputs.isfinite().all(1).int().argmin())]
             raise NonFiniteError("forward", f"the outputs for {recording}, from sample {start:,}")
         return outputs
+
+
+def _is_flat(samples: np.ndarray) -> np.ndarray:
+    """As in a dropout. A classifier gives even that one of its labels, and may be sure of it."""
+    values = samples.view(np.complex64)[..., 0]
+    return (values == values[:, :1]).all(1)
 
 
 def _stretches(recording: Recording) -> Iterator[tuple[int, int]]:
