@@ -1,5 +1,7 @@
 """A vector for each window of some recordings."""
 
+from bisect import bisect_right
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,8 +9,8 @@ import numpy as np
 
 from rffm.apply.embedder import Embedder
 from rffm.apply.outputs import new_folder, windows_table
-from rffm.apply.scanning import Recordings, Scan, open_all
-from rffm.recordings import Recording
+from rffm.apply.scanning import Recordings, Scan, Window, open_all
+from rffm.recordings import Annotation, Recording
 from rffm.report.vectors import draw_vectors
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 COLUMNS = ["file", "offset"]
 MOST_DRAWN = 5000
+_START = attrgetter("start")
 
 
 def embed(
@@ -34,10 +37,10 @@ def write_embeddings(
 ) -> int:
     """The same in bounded memory, into a new folder: `vectors.npy`, `windows.csv` and `picture.png`. Counts them."""
     scan = Scan(embedder, open_all(recordings, datatype), hop)
-    count, done, groups = scan.count, 0, _groups(scan.recordings)
+    count, done = scan.count, 0
     picked = set(np.random.default_rng(0).choice(count, min(count, MOST_DRAWN), replace=False).tolist())
-    drawn = np.empty((len(picked), embedder.n_classes), np.float32)
-    names: list[str] = []
+    points = np.empty((len(picked), embedder.n_classes), np.float32)
+    drawn: list[Window] = []
     with new_folder(out) as folder, windows_table(folder, COLUMNS) as add_row:
         with (folder / "vectors.npy").open("wb") as array:
             header = {"descr": "<f4", "fortran_order": False, "shape": (count, embedder.n_classes)}
@@ -45,20 +48,31 @@ def write_embeddings(
             for windows, outputs in scan:
                 vectors = outputs.float().numpy()
                 array.write(vectors.tobytes())
-                for (recording, start, _), vector in zip(windows, vectors, strict=True):
-                    add_row([str(recording), start])
+                for window, vector in zip(windows, vectors, strict=True):
+                    add_row([str(window.recording), window.start])
                     if done in picked:
-                        drawn[len(names)] = vector
-                        names.append(groups[recording])
+                        points[len(drawn)] = vector
+                        drawn.append(window)
                     done += 1
-        draw_vectors(drawn, names, folder / "picture.png")
+        draw_vectors(points, _groups(drawn, scan.recordings, scan.size), folder / "picture.png")
     return count
 
 
-def _groups(recordings: list[Recording]) -> dict[Recording, str]:
-    """What gives each its colour: its folder, or its own name if all are in one."""
+def _groups(windows: list[Window], recordings: list[Recording], size: int) -> list[str]:
+    """What gives each window its colour: its label if all recordings have labels, or else its folder, or its file."""
+    if all(x.examples or any(note.label for note in x.annotations) for x in recordings):
+        notes = {x: sorted((note for note in x.annotations if note.label), key=_START) for x in recordings}
+        return [_label_at(recording, notes[recording], start + size // 2) for recording, start, _ in windows]
     folders = {recording.path.parent for recording in recordings}
     if len(folders) == 1:
-        return {x: f"{x.path.name} {x.part}".strip() for x in recordings}
+        return [f"{recording.path.name} {recording.part}".strip() for recording, _, _ in windows]
     depth = 1 if len({folder.name for folder in folders}) == len(folders) else 2  # such as day1/raw and day2/raw
-    return {x: "/".join(x.path.parent.parts[-depth:]) for x in recordings}
+    return ["/".join(recording.path.parent.parts[-depth:]) for recording, _, _ in windows]
+
+
+def _label_at(recording: Recording, notes: list[Annotation], sample: int) -> str:
+    """Of the annotations that hold the sample, the one that starts last."""
+    if examples := recording.examples:
+        return examples.classes[examples.labels[sample // examples.length]]
+    begun = notes[: bisect_right(notes, sample, key=_START)]
+    return next((str(note.label) for note in reversed(begun) if sample < note.start + note.length), "no label")

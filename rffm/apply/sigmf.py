@@ -26,7 +26,8 @@ def names_of(recordings: list[Recording]) -> dict[Recording, str]:
     files, names = Counter(path.stem for path in {recording.path for recording in recordings}), {}
     for recording in recordings:
         folder = recording.path.parent.name if files[recording.path.stem] > 1 else ""
-        name = re.sub(r"[^\w-]+", "_", f"{folder} {recording.path.stem} {recording.part}".strip())
+        words = dict.fromkeys([folder, recording.path.stem, *recording.part.split("/")])  # an archive repeats its name
+        name = re.sub(r"[^\w-]+", "_", " ".join(filter(None, words)))
         names[recording] = name.encode()[:LONGEST_NAME].decode(errors="ignore")
     return names
 

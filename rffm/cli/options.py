@@ -41,6 +41,7 @@ def printable(text: str) -> str:
 def plain_warnings() -> Iterator[None]:
     """Show each as an error is shown, without Python's file, line and source."""
     with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # matplotlib has one for each letter that it lacks
         warnings.showwarning = lambda message, *_, **__: typer.echo(printable(f"warning: {message}"), err=True)
         yield
 

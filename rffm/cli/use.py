@@ -85,7 +85,7 @@ def embed(
     run_plugins(plugins)
     embedder, out = load_embedder(run, window, device), out or beside(run, "-embeddings")
     count = write_embeddings(embedder, paths, out, hop, datatype)
-    print(f"wrote {count:,} vectors of {embedder.n_classes} to {out}: vectors.npy, windows.csv and picture.png")
+    print(f"wrote vectors.npy ({count:,} x {embedder.n_classes}), windows.csv and picture.png to {out}")
 
 
 def export(
