@@ -32,10 +32,12 @@ def export_onnx(model: Model, out: str | Path) -> float:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
+        from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     except ImportError as error:
         raise RffmError("ONNX export needs more packages: pip install 'rffm[onnx]'") from error
     path, x = claim_file(out), _examples(model.input_samples)
     graph = _trace(exportable(model), x[:2], "vectors" if isinstance(model, Embedder) else "logits")
+    ClearMetadataAndDocStringPass()(graph.model)  # each node has a stack trace, with the paths of this machine
     if isinstance(model, Classifier):
         graph.model.metadata_props.update({key: json.dumps(x) for key, x in model.card.model_dump().items()})
     with atomically(path) as partial:
@@ -77,7 +79,7 @@ def export_transformers(model: Classifier | Embedder, out: str | Path) -> None:
 
 
 def _trace(model: Model, x: Tensor, output: str) -> Any:
-    batch = torch.export.Dim("batch")
+    batch, disabled = torch.export.Dim("batch"), logging.root.manager.disable
     logging.disable(logging.WARNING)  # the exporter has much to say of itself
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
@@ -87,7 +89,7 @@ def _trace(model: Model, x: Tensor, output: str) -> Any:
     except torch.onnx.OnnxExporterError as error:
         raise RffmError(f"this model has no form in ONNX: {error.__cause__ or error}") from error
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
 
 
 def _examples(size: int) -> Tensor:
