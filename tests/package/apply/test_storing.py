@@ -1,0 +1,38 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+import rffm
+from rffm.apply import load_classifier, load_embedder
+from rffm.checkpoint import read_stored, write_stored
+from tests.support import ROOT
+
+FIRST = ROOT / "tests" / "fixtures" / "classifier-1.safetensors"  # users have such files, so it is never made again
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_first_stored_classifier_still_gives_its_outputs(backend):
+    classifier, t = load_classifier(FIRST, "cpu", backend), torch.arange(64, dtype=torch.float64)
+    chirp, pulses, tone = 3e3 * torch.exp(0.7j * t * t), 1e-3 * (t % 8 < 4) * torch.exp(1j * t), torch.exp(-2j * t)
+    x = torch.view_as_real(torch.stack([chirp, pulses, tone, 0 * tone])).transpose(1, 2)[:, None]
+    expected = [
+        [1.9269, -0.9679, -1.1619],
+        [-1.8292, 2.7666, -1.4068],
+        [-3.6157, -1.0280, 4.3725],
+        [-5.9589, 5.1376, -0.8917],
+    ]
+    assert_close(classifier.outputs(x), torch.tensor(expected), rtol=0, atol=1e-3)
+    assert (classifier.encoder.labels, classifier.card.sample_rates) == (["=hiss", "pulses", "tone"], (250e3,))
+
+
+def test_a_classifier_gives_an_embedder_of_any_window_and_draws_no_random_numbers():
+    before = torch.get_rng_state()
+    assert load_embedder(FIRST, window=10).outputs(torch.ones(3, 1, 2, 10)).shape == (3, 64)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_weights_that_do_not_fit_their_card_are_refused(tmp_path):
+    header, weights = read_stored(FIRST)
+    write_stored(tmp_path / "model", weights, {"classifier": header["classifier"] | {"labels": ["a", "b"]}})
+    with pytest.raises(rffm.RffmError, match="do not fit the classifier"):
+        load_classifier(tmp_path / "model")
