@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import rffm
 from rffm.apply import assess, finetune, load_classifier, train_classifier
-from rffm.data import load_labelled
+from rffm.data import Dataset, Encoder, load_labelled
 from rffm.nn.eval import compute_accuracy
 from rffm.nn.train import build_trainer
 from rffm.recordings import RecordingWarning
@@ -79,6 +79,7 @@ def test_mistakes_are_named_before_any_training(run, labelled, stored, tmp_path)
         ((run, labelled, stored), "exists already"),
         ((run, labelled, stored / "model"), "could not be written"),
         ((run, labelled, None, ["train.step=1"]), "did you mean train.steps"),
+        ((run, (Dataset.from_numpy(np.ones((2, 2, 8)), Gain=[0.5, 1]), Encoder([0.5, 1], "Gain"))), "and not 0.5"),
         ((stored, labelled), "no checkpoint of a pretraining run"),
         ((run, write_classes(tmp_path, np.random.default_rng(0), ["tone"])), "two classes or more"),
     ]:
@@ -87,6 +88,14 @@ def test_mistakes_are_named_before_any_training(run, labelled, stored, tmp_path)
     assert stored.read_bytes() == before
     with pytest.raises(rffm.RffmError, match="has no labels yet"):
         load_classifier(run)
+
+
+def test_mixed_rates_are_named_and_an_unknown_one_hides_no_others(run, tmp_path):
+    for name, rate in zip(SHAPES, ["250k", "1000k", "x"], strict=True):
+        write_classes(tmp_path, np.random.default_rng(0), [name], files=1, rate=rate)
+    with pytest.warns(RecordingWarning, match="have 250,000 and 1,000,000 samples a second"):
+        classifier = finetune(run, tmp_path, overrides=["train.steps=1", "data.validation_share=0"], quiet=True)
+    assert classifier.card.sample_rates == (250e3, 1e6)
 
 
 def test_what_a_classifier_cannot_judge_is_refused(stored, tmp_path):

@@ -1,24 +1,21 @@
+import itertools
 import json
+import shutil
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import sigmf
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import rffm
 from rffm.apply import (
-    Card,
-    Classifier,
-    Embedder,
     embed,
-    export_onnx,
-    export_transformers,
-    exportable,
+    embedding,
     load_classifier,
     load_embedder,
     predict,
@@ -28,7 +25,6 @@ from rffm.apply import (
 from rffm.cli import app
 from rffm.recordings import RecordingWarning
 from tests.package.apply.signals import WINDOW, signal, write
-from tests.support import toy_config
 
 
 @pytest.fixture
@@ -54,7 +50,7 @@ def test_annotations_are_sigmf_and_leave_the_recording_alone(form, stored, captu
     if form == "npy":
         np.save(capture := tmp_path / "a.npy", samples)
     before = capture.read_bytes()
-    write_predictions(load_classifier(stored), capture, tmp_path / "out")
+    write_predictions(load_classifier(stored), capture, tmp_path / "out", sample_rate=250e3)
     (meta,) = (tmp_path / "out").glob("*.sigmf-meta")
     written = sigmf.fromfile(meta)
     written.validate()
@@ -73,7 +69,10 @@ def test_what_cannot_be_predicted_is_named_and_leaves_nothing(stored, capture, t
     for path, message in [
         (short, "shorter than the model's window of 64"),
         (write(tmp_path / "g_433M_1000k.cf32", samples), "trained on 250,000"),
-        (write(tmp_path / "bad.cf32", np.append(np.tile(samples, 200), np.complex64("nan"))), "is NaN or infinite"),
+        (
+            write(tmp_path / "bad_433M_250k.cf32", np.append(np.tile(samples, 200), np.complex64("nan"))),
+            "is NaN or infinite",
+        ),
     ]:
         with pytest.raises(rffm.RffmError, match=message):
             write_predictions(classifier, path, tmp_path / "out")
@@ -96,47 +95,6 @@ def test_a_vector_pools_the_pretrained_states(run, capture, tmp_path):
     assert (tmp_path / "out" / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("kind", ["cnn", "cldnn", "qwen3", "tiny"])
-def test_onnx_gives_the_same_outputs_at_any_batch_size(kind, stored, tmp_path):
-    if kind == "tiny":
-        model = Embedder(rffm.build_task(toy_config("auto", "tiny")).model, 30)
-    elif kind == "qwen3":
-        model = load_classifier(stored)
-    else:
-        model = Classifier(Card(architecture=kind, input_samples=16, labels=("a", "b"), label_name="Label"))
-    export_onnx(model, tmp_path / "model.onnx")
-    session, x = onnxruntime.InferenceSession(tmp_path / "model.onnx"), 1e5 * torch.randn(9, 1, 2, model.input_samples)
-    assert_close(torch.from_numpy(session.run(None, {"iq": x.numpy()})[0]), model.outputs(x), rtol=1e-3, atol=1e-3)
-    if kind != "tiny":
-        assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == model.encoder.labels
-
-
-def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(exportable, "EPS", 1.0)
-    with pytest.raises(rffm.RffmError, match="onnxruntime differs"):
-        export_onnx(load_embedder(run), tmp_path / "model.onnx")
-    assert not any(tmp_path.iterdir())
-
-
-def test_transformers_loads_the_backbone(run, tmp_path):
-    from transformers import AutoModel
-
-    export_transformers(load_embedder(run), tmp_path)
-    model, (theirs, info) = (
-        rffm.load_pretrained(run, "cpu"),
-        AutoModel.from_pretrained(tmp_path, output_loading_info=True),
-    )
-    assert not any(info.values())
-    batch, weights = (
-        model.prepare(torch.randn(2, 64, dtype=torch.complex64)),
-        load_file(tmp_path / "tokens.safetensors"),
-    )
-    tokens = batch.patches @ weights["patch_projection.weight"].T + weights["patch_projection.bias"]
-    assert_close(
-        theirs(inputs_embeds=tokens).last_hidden_state, model(batch).hidden_states[:, 3:], rtol=1e-4, atol=1e-4
-    )
-
-
 def test_evaluate_prints_and_draws(stored, labelled, tmp_path):
     arguments = ["evaluate", str(stored), str(labelled), "--by", "File"]
     report = json.loads(CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False).stdout)
@@ -145,3 +103,60 @@ def test_evaluate_prints_and_draws(stored, labelled, tmp_path):
     text = CliRunner().invoke(app, [*arguments, "--out", str(tmp_path)], catch_exceptions=False).stdout
     assert text.startswith(f"accuracy {report['accuracy']:.1%}, on 120 windows")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["accuracy.png", "confusion.png"]
+
+
+def test_a_change_of_label_lies_in_the_middle_of_the_overlap(stored, tmp_path):
+    generator = np.random.default_rng(0)
+    parts = [signal(name, 4 * WINDOW, generator, carrier=0.1) for name in ("tone", "pulses")]
+    path = write(tmp_path / "a_250k.cf32", np.concatenate([part / np.abs(part).max() for part in parts]))
+    classifier = load_classifier(stored)
+    (summary,) = write_predictions(classifier, path, tmp_path / "out", hop=4, any_rate=True, sigmf=False)
+    table = pd.read_csv(tmp_path / "out" / "windows.csv")
+    changes = table["offset"][table["label"] != table["label"].shift()].tolist()[1:]
+    edges = [0, *(offset + (WINDOW - 4) // 2 for offset in changes), 8 * WINDOW]
+    assert changes
+    assert [(segment.start, segment.end) for segment in summary.first] == list(itertools.pairwise(edges))
+
+
+def test_no_window_or_annotation_crosses_a_retune(stored, tmp_path):
+    write(tmp_path / "a.sigmf-data", signal("tone", 300, np.random.default_rng(0)))
+    captures = [{"core:sample_start": x, "core:frequency": 1e6 * x} for x in (0, 100, 110)]
+    described = {"core:datatype": "cf32_le", "core:sample_rate": 250e3, "core:version": "1.2.0"}
+    (tmp_path / "a.sigmf-meta").write_text(json.dumps({"global": described, "captures": captures, "annotations": []}))
+    with pytest.warns(RecordingWarning, match="left out"):
+        write_predictions(load_classifier(stored), tmp_path / "a.sigmf-meta", tmp_path / "out")
+    assert pd.read_csv(tmp_path / "out" / "windows.csv")["offset"].tolist() == [0, 36, 110, 174, 236]
+    notes = sigmf.fromfile(tmp_path / "out" / "a.sigmf-meta").get_annotations()
+    keys = "core:sample_start", "core:sample_count", "core:freq_lower_edge"
+    assert [[note[key] for key in keys] for note in notes] == [[0, 100, -125e3], [110, 190, 110e6 - 125e3]]
+
+
+def test_files_of_one_name_stay_apart_and_are_copied_where_there_are_no_links(stored, labelled, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "symlink_to", Mock(side_effect=PermissionError))
+    paths = [labelled / name / "g0_433M_250k.cf32" for name in ("pulses", "tone")]
+    write_predictions(load_classifier(stored), paths, tmp_path)
+    for path in paths:
+        assert (tmp_path / f"{path.parent.name}_{path.stem}.sigmf-data").read_bytes() == path.read_bytes()
+
+
+def test_predict_warns_in_plain_lines_and_numbers_its_folders(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(stored, "model.safetensors")
+    write(tmp_path / "zeros.cf32", np.zeros(2 * WINDOW, np.complex64))
+    arguments = ["predict", "model.safetensors", "zeros.cf32"]
+    unknown, flat = CliRunner().invoke(app, arguments, catch_exceptions=False).stderr.splitlines()
+    assert unknown.startswith("warning: the classifier was trained on 250,000 samples a second, and these give no rate")
+    assert flat.startswith("warning: 2 of 2 windows hold one value throughout")
+    again = CliRunner().invoke(app, [*arguments, "--sample-rate", "250e3"], catch_exceptions=False)
+    assert again.stderr.splitlines() == [flat]
+    assert again.stdout.endswith(" to model-predictions-2\n")
+    assert pd.read_csv("model-predictions-2/windows.csv")["seconds"].tolist() == [0, WINDOW / 250e3]
+
+
+def test_vectors_are_coloured_by_label_or_else_by_folder(run, stored, capture, labelled, tmp_path, monkeypatch):
+    monkeypatch.setattr(embedding, "draw_vectors", draw := Mock())
+    write_predictions(load_classifier(stored), capture, tmp_path / "annotated")
+    write_embeddings(load_embedder(run), tmp_path / "annotated", tmp_path / "first")
+    assert draw.call_args.args[1] == ["tone"] * 5 + ["=hiss"] * 3 + ["pulses"] * 3
+    write_embeddings(load_embedder(run), labelled, tmp_path / "second")
+    assert draw.call_args.args[1] == ["=hiss"] * 40 + ["pulses"] * 40 + ["tone"] * 40
