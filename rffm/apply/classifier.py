@@ -1,24 +1,22 @@
 """A network with all that it takes to use it: its labels, its preprocessing and the rates that it knows."""
 
 import math
-from collections.abc import Mapping
-from pathlib import Path
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from rffm.apply.embedder import Embedder
 from rffm.apply.preparation import Preparation
-from rffm.checkpoint import Checkpoint, load_pretrained, open_checkpoint, read_stored, write_stored
 from rffm.config import ModelConfig, registered, validate
 from rffm.config.schema import Count, Section
 from rffm.data.encoder import Encoder
-from rffm.errors import RecordingError, RffmError, listed
+from rffm.errors import RecordingError, listed
 from rffm.models import MODELS
 from rffm.nn.layers.batch_norm import BatchNorm1d
 from rffm.nn.model import Model, build_model
-from rffm.runtime import device_of
+from rffm.recordings import RecordingWarning
 
 RATE_TOLERANCE = 0.01
 
@@ -31,7 +29,7 @@ class Card(Section):
     labels: tuple[str | int, ...]
     label_name: str
     remove_carrier: bool = True
-    sample_rates: tuple[float, ...] = ()  # in Hz; none where that of any training example was unknown
+    sample_rates: tuple[float, ...] = ()  # in Hz; those of the training examples, where known
 
 
 class Classifier(Model):
@@ -58,14 +56,19 @@ class Classifier(Model):
         return self.head(self.front(x))
 
     def check_rates(self, rates: Mapping[Any, float | None]) -> None:
-        """Refuse the files whose sample rate is known, and is none of those that it was trained on."""
-        known = self.card.sample_rates
+        """Refuse a file whose sample rate is none of those that it was trained on, and warn of unknown ones."""
+        if not (known := self.card.sample_rates):
+            return
+        trained = f"the classifier was trained on {listed_rates(known)}"
         for file, rate in rates.items():
-            if known and rate and not any(math.isclose(rate, x, rel_tol=RATE_TOLERANCE) for x in known):
+            if rate and not any(is_same_rate(rate, x) for x in known):
                 raise RecordingError(
-                    f"{file} has {rate:,.0f} samples a second, and the classifier was trained on "
-                    f"{listed([f'{x:,.0f}' for x in known])}. Resample it, or pass --any-rate if that does not matter"
+                    f"{file} has {rate:,.0f} samples a second, and {trained}. "
+                    "Resample it, or pass --any-rate if that does not matter"
                 )
+        if unknown := [file for file, rate in rates.items() if not rate]:
+            text = f"{trained} samples a second, and these give no rate (see --sample-rate): {listed(unknown, 3)}"
+            warnings.warn(text, RecordingWarning, stacklevel=2)
 
     def _freeze(self) -> None:
         self.front.requires_grad_(False)
@@ -78,39 +81,12 @@ class Classifier(Model):
             self.head.unfreeze()
 
 
-def save_classifier(classifier: Classifier, path: str | Path) -> None:
-    write_stored(path, classifier.state_dict(), {"classifier": classifier.card.model_dump()})
+def is_same_rate(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=RATE_TOLERANCE)
 
 
-def load_classifier(path: str | Path, device: str = "auto", backend: str = "auto") -> Classifier:
-    """In eval mode."""
-    if not isinstance(found := _open(path, device, backend), Classifier):
-        raise RffmError(f"{path} is a pretraining run, and has no labels yet. Make a classifier with `rffm finetune`")
-    return found
-
-
-def load_embedder(path: str | Path, window: int | None = None, device: str = "auto", backend: str = "auto") -> Embedder:
-    """From a run, a checkpoint or a fine-tuned classifier. The window is by default the one that it was trained on."""
-    found = _open(path, device, backend)
-    if isinstance(found, Checkpoint):
-        trained = found.config.data.patches * found.config.model.patch_size
-        return Embedder(load_pretrained(found, device, backend), window or trained).eval()
-    if not isinstance(found.front, Embedder):
-        raise RffmError(f"{path} is a {str(found.card.architecture).upper()}, and has no pretrained backbone")
-    return Embedder(found.front.model, window or found.input_samples).eval()
-
-
-def is_classifier(path: str | Path) -> bool:
-    return not Path(path).is_dir() and "classifier" in read_stored(path)[0]
-
-
-def _open(path: str | Path, device: str, backend: str) -> Classifier | Checkpoint:
-    header, tensors = ({}, {}) if Path(path).is_dir() else read_stored(path)
-    if "classifier" not in header:
-        return open_checkpoint(path)
-    try:
-        classifier = Classifier(Card.model_validate(header["classifier"]), backend)
-        classifier.load_state_dict(tensors)
-    except (ValidationError, RuntimeError) as error:
-        raise RffmError(f"{path}: its weights do not fit the classifier that it describes: {error}") from error
-    return classifier.to(device_of(validate({"device": str(device), "backend": backend}))).eval()
+def listed_rates(rates: Sequence[float]) -> str:
+    """For a message. Commas would be lost among those of the numbers."""
+    if len(rates) > 4:
+        return f"{len(rates):,} rates from {min(rates):,.0f} to {max(rates):,.0f}"
+    return " and ".join(f"{rate:,.0f}" for rate in rates)
