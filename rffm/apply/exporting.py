@@ -34,7 +34,7 @@ def export_onnx(model: Model, out: str | Path) -> float:
         import onnxscript  # noqa: F401
         from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     except ImportError as error:
-        raise RffmError("ONNX export needs more packages: pip install 'rffm[onnx]'") from error
+        raise RffmError("ONNX export needs more packages: pip install onnx onnxruntime onnxscript") from error
     path, x = claim_file(out), _examples(model.input_samples)
     graph = _trace(exportable(model), x[:2], "vectors" if isinstance(model, Embedder) else "logits")
     ClearMetadataAndDocStringPass()(graph.model)  # each node has a stack trace, with the paths of this machine

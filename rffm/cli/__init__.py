@@ -8,7 +8,7 @@ import typer
 
 from rffm.cli.classify import evaluate, finetune, train_classifier
 from rffm.cli.inspect import inspect
-from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, run_plugins
+from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, plain_warnings, run_plugins
 from rffm.cli.replay import replay
 from rffm.cli.report import report
 from rffm.cli.synth import synth
@@ -19,8 +19,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 
 @app.callback()
-def commands() -> None:
+def commands(context: typer.Context) -> None:
     """Pretrain a foundation model on radio I/Q recordings, and put it to work."""
+    context.with_resource(plain_warnings())
 
 
 @app.command()
@@ -28,7 +29,7 @@ def pretrain(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder. If the run is there, it goes on.")],
     data: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[DATA]...", help="Recordings, folders or globs. With none, signals are generated."),
+        typer.Argument(metavar="DATA", help="Recordings, folders or globs. With none, signals are generated."),
     ] = None,
     config: ConfigOption = "mini",
     overrides: Overrides = None,
@@ -51,7 +52,7 @@ def pretrain(
 
 @app.command()
 def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
-    """Show the device, and each op's check and variant at a model's sizes."""
+    """Check the device and each kernel, at a model's sizes."""
     from rffm.cli.doctor import examine
     from rffm.config import load_config
 

@@ -13,7 +13,6 @@ from rffm.cli.options import (
     Overrides,
     Plugins,
     SampleRate,
-    plain_warnings,
     printable,
     run_plugins,
 )
@@ -24,7 +23,6 @@ Labelled = Annotated[
 NewModel = Annotated[Path, typer.Option(metavar="MODEL", help="A new file for the classifier.")]
 
 
-@plain_warnings()
 def finetune(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A pretraining run, or one of its checkpoints.")],
     labelled: Labelled,
@@ -39,9 +37,8 @@ def finetune(
     finetune(run, labelled, out, overrides or [])
 
 
-@plain_warnings()
 def train_classifier(
-    architecture: Annotated[Literal["cnn", "cldnn"], typer.Argument(metavar="{cnn,cldnn}", case_sensitive=False)],
+    architecture: Annotated[Literal["cnn", "cldnn"], typer.Argument(metavar="cnn|cldnn", case_sensitive=False)],
     labelled: Labelled,
     out: NewModel,
     overrides: Overrides = None,
@@ -52,7 +49,6 @@ def train_classifier(
     train_classifier(architecture, labelled, out, overrides or [])
 
 
-@plain_warnings()
 def evaluate(
     model: ModelArgument,
     labelled: Labelled,
@@ -72,7 +68,7 @@ def evaluate(
     device: Device = "auto",
     plugins: Plugins = None,
 ) -> None:
-    """Show a classifier's accuracy overall, by class and by any column, and draw it."""
+    """Measure a classifier. It shows and draws the accuracy overall, by class and by any column."""
     from rffm.apply import assessment, load_classifier
     from rffm.apply.outputs import beside, check_folder
 

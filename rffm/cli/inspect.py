@@ -26,7 +26,7 @@ def inspect(
     spectrograms: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw a PNG of each recording here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each recording.")] = False,
 ) -> None:
-    """Show each recording's length, type, rate and frequency, and flag clipping and DC."""
+    """Describe recordings. It shows each one's length, type, rate and frequency, and flags clipping and DC."""
     from rffm.recordings.finding import survey
     from rffm.recordings.levels import measure
 

@@ -17,7 +17,9 @@ Overrides = Annotated[
 ]
 Plugins = Annotated[
     list[Path] | None,
-    typer.Option("--plugin", exists=True, dir_okay=False, help="A Python file to run first, to fill the registries."),
+    typer.Option(
+        "--plugin", metavar="FILE", exists=True, dir_okay=False, help="Python to run first, to register parts."
+    ),
 ]
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")]
 Datatype = Annotated[
@@ -29,7 +31,9 @@ ModelArgument = Annotated[
 ]
 AnyRate = Annotated[bool, typer.Option("--any-rate", help="Take sample rates that the model was not trained on.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto is a GPU where there is one.")]
-MovedData = Annotated[list[Path] | None, typer.Argument(help="Where the run's recordings are, if they have moved.")]
+MovedData = Annotated[
+    list[Path] | None, typer.Argument(metavar="DATA", help="Where the run's recordings are, if they have moved.")
+]
 
 
 def printable(text: str) -> str:

@@ -15,7 +15,7 @@ def replay(
     overrides: Overrides = None,
     plugins: Plugins = None,
 ) -> None:
-    """Reproduce a non-finite step from the checkpoint before it. It fails if the same error does not come."""
+    """Reproduce a non-finite step. It starts from the checkpoint before, and fails unless the same error comes."""
     with on_all_ranks():
         run_plugins(plugins)
 

@@ -13,7 +13,6 @@ from rffm.cli.options import (
     Paths,
     Plugins,
     SampleRate,
-    plain_warnings,
     printable,
     run_plugins,
 )
@@ -32,7 +31,6 @@ Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; 
 Format = Literal["onnx", "transformers"]
 
 
-@plain_warnings()
 def predict(
     model: ModelArgument,
     paths: Paths,
@@ -47,7 +45,7 @@ def predict(
     device: Device = "auto",
     plugins: Plugins = None,
 ) -> None:
-    """Label recordings window by window, as a table and as SigMF annotations."""
+    """Label recordings window by window. It writes a table and SigMF annotations."""
     from rffm.apply import load_classifier, write_predictions
     from rffm.apply.outputs import beside
 
@@ -67,7 +65,6 @@ def _text(summary: "Summary") -> str:
     return "\n".join([*lines, ""])
 
 
-@plain_warnings()
 def embed(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint or a fine-tuned classifier.")],
     paths: Paths,
@@ -78,7 +75,7 @@ def embed(
     device: Device = "auto",
     plugins: Plugins = None,
 ) -> None:
-    """Write a vector for each window of some recordings, and draw them."""
+    """Write a vector for each window, and draw them."""
     from rffm.apply import load_embedder, write_embeddings
     from rffm.apply.outputs import beside
 
@@ -96,7 +93,7 @@ def export(
     window: Window = None,
     plugins: Plugins = None,
 ) -> None:
-    """Write a classifier or an encoder as ONNX, or a backbone for transformers."""
+    """Write a model as ONNX, or a backbone for transformers."""
     from rffm.apply import Classifier, Embedder, export_onnx, export_transformers, load_embedder
     from rffm.apply.outputs import beside
     from rffm.apply.storing import load_model

@@ -43,7 +43,7 @@ def _rows(path: Path) -> Iterator[tuple[Row, int]]:
 def wants_tensorboard(train: TrainConfig) -> bool:
     installed = importlib.util.find_spec("tensorboard") is not None
     if train.tensorboard is True and not installed:
-        raise ConfigError("train.tensorboard: it is not installed; run pip install 'rffm[tensorboard]'")
+        raise ConfigError("train.tensorboard: it is not installed; run pip install tensorboard")
     return installed and train.tensorboard is not False
 
 

@@ -79,6 +79,8 @@ def test_files_from_windows(load, encoding):
         ("extends: huge", "extends: huge is neither a preset"),
         ("- a", "key: value"),
         ("model:\n\tlayers: 2", "line 2"),
+        ("model:\n\xa0\xa0layers: 2", "non-breaking space"),
+        ("seed:\xa01", "non-breaking space"),
         ("a: &a [1, 1]\nb: [*a, *a]", "alias"),
         ("a: " + "[" * 5000, "nest more than"),
         ("#" * 100_000, "bytes at most"),
