@@ -38,7 +38,7 @@ def finetune(
 
 
 def train_classifier(
-    architecture: Annotated[Literal["cnn", "cldnn"], typer.Argument(metavar="cnn|cldnn", case_sensitive=False)],
+    architecture: Annotated[Literal["cnn", "cldnn"], typer.Argument(metavar="NETWORK", case_sensitive=False)],
     labelled: Labelled,
     out: NewModel,
     overrides: Overrides = None,

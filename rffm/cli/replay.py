@@ -10,7 +10,9 @@ from rffm.cli.options import MovedData, Overrides, Plugins, on_all_ranks, run_pl
 
 
 def replay(
-    run: Annotated[Path, typer.Argument(help="A run's folder, for its latest failure, or one under its failures/.")],
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run's folder, for its latest failure, or one under its failures/.")
+    ],
     data: MovedData = None,
     overrides: Overrides = None,
     plugins: Plugins = None,

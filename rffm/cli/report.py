@@ -9,7 +9,7 @@ from rffm.cli.options import MovedData, Plugins, run_plugins
 
 
 def report(
-    run: Annotated[Path, typer.Argument(help="A run's folder. The run may still be going.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder. The run may still be going.")],
     data: MovedData = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="For the pictures. By default RUN/report.")] = None,
     plugins: Plugins = None,
