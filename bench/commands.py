@@ -34,12 +34,12 @@ CASES = {
     "help": Case("--help", "nothing"),
     "inspect": Case("inspect files-{}", "read", (1, 300, 3000), "files"),
     "synth": Case(SYNTH + " --count {half} --out new", "generate", (20, 6000, 60_000), "examples"),
-    "pretrain": Case("pretrain long-6000.ci16 --out new --set train.steps={}", "step", STEPS, "steps"),
+    "pretrain": Case("pretrain long-6000.cs16 --out new --set train.steps={}", "step", STEPS, "steps"),
     "report": Case("report run", "start"),
     "finetune": Case("finetune run labelled-20 --out new --set train.steps={}", "learn", STEPS, "steps"),
     "evaluate": Case("evaluate model.safetensors labelled-{} --out new", "infer", WINDOWS, "windows"),
-    "predict": Case("predict model.safetensors long-{}.ci16 --out new", "infer", WINDOWS, "windows"),
-    "embed": Case(f"embed run long-{{}}.ci16 --window {WINDOW} --out new", "infer", WINDOWS, "windows"),
+    "predict": Case("predict model.safetensors long-{}.cs16 --out new", "infer", WINDOWS, "windows"),
+    "embed": Case(f"embed run long-{{}}.cs16 --window {WINDOW} --out new", "infer", WINDOWS, "windows"),
     "export": Case("export model.safetensors --out new", "start"),
 }
 
@@ -63,7 +63,7 @@ def write_inputs(folder: Path) -> None:
             noise[:40_000].tofile(stem.with_suffix(".sigmf-data"))
             stem.with_suffix(".sigmf-meta").write_text(json.dumps(metadata))
     for count in WINDOWS:
-        noise[: 2 * WINDOW * count].tofile(folder / f"long-{count}.ci16")
+        noise[: 2 * WINDOW * count].tofile(folder / f"long-{count}.cs16")
         run(f"rffm {SYNTH} --count {count // 2} --out labelled-{count}", folder)
     run("rffm pretrain --out run --set train.steps=2", folder)
     run("rffm finetune run labelled-20 --out model.safetensors --set train.steps=2", folder)

@@ -1,8 +1,10 @@
 """The benchmarks measure what they say, and the GPU report outlives its parts."""
 
+import itertools
 import json
 import shlex
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,3 +51,18 @@ def test_the_classifier_benchmark_times_both_jobs_on_both_sides(tmp_path):
         ("evaluate", "rffm", "peer"),
         ("train", "rffm", "peer"),
     ]
+
+
+def test_the_transfer_benchmark_keeps_test_files_apart_and_scores_them(tmp_path):
+    from bench import transfer
+    from bench.tasks import Devices
+
+    for name, number in itertools.product(["noise", "tone"], range(8)):
+        (folder := tmp_path / "devices" / name).mkdir(parents=True, exist_ok=True)
+        noise = np.random.default_rng(number).normal(size=4096)
+        (noise + 9 * (name == "tone")).astype(np.complex64).tofile(folder / f"{number}.cf32")
+    task, choosing = Devices(tmp_path / "devices", False), Devices(tmp_path / "devices", True)
+    tested = {recording.path for files in task.testing.values() for recording in files}
+    assert len(tested) == 4
+    assert not tested & {*task.unlabelled, *choosing.unlabelled, *(x[0].path for x in choosing.testing.values())}
+    assert transfer.nearest_spectrum(task.labelled(10, 0), task.test(0), task.encoder).mean() > 0.9
