@@ -1,13 +1,8 @@
 """The stored format: one safetensors file, with JSON in its header. Loading it executes nothing."""
 
-import contextlib
-import errno
 import json
 import logging
-import os
 import re
-import shutil
-import tempfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -21,39 +16,12 @@ from torch import Tensor
 
 from rffm.config import Config, validate
 from rffm.errors import DamagedError, RffmError
+from rffm.files import PARTIAL as PARTIAL
+from rffm.files import atomically
 from rffm.models import CausalPatchModel
 from rffm.objectives import Task, build_task
 
 FORMAT_VERSION = 1
-PARTIAL = ".rffm-partial"  # ends the name of a folder that a killed writer leaves behind
-
-
-@contextlib.contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """A place to write to. The file appears at `path` only once it is whole and on disk."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(PARTIAL, ".", path.parent) as folder:  # safetensors adds a file of its own
-            yield (partial := Path(folder, "file"))
-            (usual := Path(folder, "usual")).touch()
-            with contextlib.suppress(OSError):  # some file systems have no modes
-                shutil.copymode(usual, partial)  # safetensors makes it private, whatever the umask
-            sync(partial)
-            partial.replace(path)
-        sync(path.parent)
-    except (OSError, SafetensorError) as error:
-        raise RffmError(f"{path} could not be written: {getattr(error, 'strerror', None) or error}") from error
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def write_stored(path: str | Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import itertools
 import os
 import shutil
 import tempfile
@@ -10,15 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rffm.errors import RffmError
+from rffm.files import check_folder, unused, writing
 
 FORMULA_STARTS = tuple("=+-@\t\r")
-
-
-def unused(folder: Path, stem: str, suffix: str = "") -> Path:
-    """A new path, with a number after the stem if it needs one."""
-    stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    paths = (folder / f"{stem}{suffix}" for stem in stems)
-    return next(itertools.filterfalse(os.path.lexists, paths))
 
 
 def beside(model: Path, ending: str, suffix: str = "") -> Path:
@@ -32,24 +25,17 @@ def claim_file(path: str | Path) -> Path:
     """Fail before the work, and not after it, if the file exists or could not be made."""
     if os.path.lexists(path := Path(path)):
         raise RffmError(f"{path} exists already. Choose a new name, since nothing is overwritten")
-    with _named(path):
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
     return path
-
-
-def check_folder(path: Path) -> None:
-    """Fail unless the folder is new or empty."""
-    with _named(path):
-        if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
-            raise RffmError(f"{path} exists and is not an empty folder. Choose a new one, since nothing is overwritten")
 
 
 @contextlib.contextmanager
 def new_folder(path: str | Path) -> Iterator[Path]:
     """A new or empty folder. If the work fails, what it wrote is taken away, so that no part passes for the whole."""
     check_folder(path := Path(path))
-    with _named(path):
+    with writing(path):
         existed = path.exists()
         path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".", path) as partial:
@@ -76,11 +62,3 @@ def windows_table(folder: Path, columns: Sequence[str]) -> Iterator[Callable[[Se
 def _cell(value: object) -> object:
     """A spreadsheet would run text that starts as a formula does."""
     return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
-
-
-@contextlib.contextmanager
-def _named(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RffmError(f"{path} could not be written: {error.strerror or error}") from error

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rffm.apply.outputs import unused
 from rffm.apply.segments import Segment
+from rffm.files import unused
 from rffm.recordings import Recording
 from rffm.recordings.storage import Mapped
 

@@ -13,8 +13,9 @@ from rffm.checkpoint import checkpoints, read_stored, step_of, whole, write_stor
 from rffm.config import load_config
 from rffm.data import Batches, open_data, with_paths
 from rffm.errors import NonFiniteError, RffmError
+from rffm.files import unused
 from rffm.pretrain.display import Display
-from rffm.pretrain.folder import SETTINGS, free_name, write_settings, write_text
+from rffm.pretrain.folder import SETTINGS, write_settings, write_text
 from rffm.pretrain.identity import Data
 from rffm.pretrain.ranks import Ranks, join_ranks
 from rffm.pretrain.trainer import Trainer
@@ -29,7 +30,7 @@ def leave_artifact(run: Path, error: NonFiniteError, trainer: Trainer, training:
     if trainer.ranks.rank > 0:
         return
     step = trainer.done + 1
-    folder = free_name(run / "failures" / f"step-{step:08d}")
+    folder = unused(run / "failures", f"step-{step:08d}")
     facts = {"step": step, "stage": error.stage, "tensor": error.tensor, "ranks": trainer.ranks.size}
     try:
         write_text(folder / "failure.json", json.dumps(facts | {"examples": training.origins(step)}, indent=1) + "\n")

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import yaml
 
-from rffm.checkpoint import PARTIAL, Checkpoint, atomically, checkpoints, pass_over, step_of, sync, whole
+from rffm.checkpoint import Checkpoint, checkpoints, pass_over, step_of, whole
 from rffm.config import Config, load_config
 from rffm.errors import ConfigError, DamagedError, RffmError
+from rffm.files import PARTIAL, atomically, sync, unused
 from rffm.pretrain.identity import Data, changed_settings, refuse_changes
 from rffm.pretrain.metrics import METRICS
 from rffm.pretrain.schedule import last_before_decay, same_decay_until
@@ -96,13 +97,8 @@ def write_settings(folder: Path, config: Config) -> None:
 
 def set_aside(path: Path, error: DamagedError) -> None:
     """Out of the way of the checkpoint that will take its name, and of the removal of old ones."""
-    kept = path.rename(free_name(path.with_suffix(".damaged")))
+    kept = path.rename(unused(path.parent, path.stem, ".damaged"))
     pass_over(path, DamagedError(f"{error}. It is now {kept.name}"))
-
-
-def free_name(path: Path) -> Path:
-    names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, 1 << 30))
-    return next(name for name in names if not name.exists())
 
 
 def _leads_to(checkpoint: Checkpoint, config: Config) -> bool:
@@ -147,7 +143,7 @@ def _keep_ending(run: Path, config: Config, ending: list[Path], step: int) -> No
     for path in [*run.glob(METRICS), *ending]:
         kept = folder / path.relative_to(run)
         if not (kept.exists() and filecmp.cmp(path, kept, shallow=False)):
-            with atomically(free_name(kept)) as partial:
+            with atomically(unused(kept.parent, kept.stem, kept.suffix)) as partial:
                 shutil.copyfile(path, partial)
     write_settings(folder, config)
     for path in folder.parent, run:

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from rffm.checkpoint import Checkpoint, checkpoint_path, checkpoints, read_stored, step_of, sync, write_stored
+from rffm.checkpoint import Checkpoint, checkpoint_path, checkpoints, read_stored, step_of, write_stored
 from rffm.errors import DamagedError, RffmError
+from rffm.files import sync
 from rffm.pretrain.display import Display
 from rffm.pretrain.folder import locked, set_aside, take_over
 from rffm.pretrain.identity import Data

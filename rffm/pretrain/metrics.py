@@ -13,6 +13,7 @@ from pydantic_core import from_json  # four times as quick as json.loads
 
 from rffm.config import TrainConfig
 from rffm.errors import ConfigError, RffmError
+from rffm.files import writing
 
 Row = dict[str, Any]
 METRICS = "metrics.jsonl"
@@ -95,9 +96,7 @@ def _records(row: Row, first_step: int | None) -> bytes:
 
 
 def _append(path: Path, data: bytes) -> None:
-    try:
+    with writing(path):
         path.parent.mkdir(exist_ok=True)
         with path.open("ab") as file:
             file.write(data)
-    except OSError as error:
-        raise RffmError(f"{path} could not be written: {error.strerror}") from error

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rffm.checkpoint import atomically, checkpoints, load_task, open_checkpoint
+from rffm.checkpoint import checkpoints, load_task, open_checkpoint
 from rffm.data import open_data
 from rffm.errors import RecordingError, RffmError
+from rffm.files import atomically
 from rffm.objectives import NextPatchPredictionTask
 from rffm.objectives.linear import normalized
 from rffm.pretrain.identity import Data

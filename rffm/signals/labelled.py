@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from rffm.config.impairments import Impairments
 from rffm.errors import RffmError
+from rffm.files import check_folder, writing
 from rffm.signals.generation import generate
 from rffm.signals.modulations import MODULATIONS, RADIOML_2016, RADIOML_2018, SYNONYMS, look_up
 
@@ -54,7 +55,7 @@ def write_labelled(
     recipe = Recipe(classes, snrs, length, seed, channel)
     pairs = len(recipe.pairs)
     per_file = max(1, min(count // FEWEST_FILES, FILE_EXAMPLES // pairs))
-    try:
+    with writing(out):
         _claim(out, pairs * count * length * SAMPLE_BYTES)
         for number, first in enumerate(range(0, count, per_file)):
             indices = torch.arange(first, min(first + per_file, count))
@@ -65,8 +66,6 @@ def write_labelled(
                     labels += [(name, snr)] * len(indices)
             with (out / f"synth-{number:05}.sigmf-meta").open("x") as text:  # last, so it never promises absent data
                 json.dump(_metadata(labels, length, recipe.names, seed, channel), text, indent=1)
-    except OSError as error:
-        raise RffmError(f"cannot write to {out}: {error.strerror or error}") from error
     return pairs * count
 
 
@@ -79,8 +78,7 @@ def _with_noise(channel: Impairments, snr: float) -> Impairments:
 
 
 def _claim(out: Path, size: int) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise RffmError(f"{out} exists and is not an empty folder: choose a new one, since nothing is overwritten")
+    check_folder(out)
     free = shutil.disk_usage(next(folder for folder in (out, *out.absolute().parents) if folder.exists())).free
     if size > free:
         raise RffmError(f"the examples need {size / 1e9:,.1f} GB and {out} has room for {free / 1e9:,.1f} GB")

@@ -21,6 +21,7 @@ from bench.run import run_with
 from rffm import checkpoint
 from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint, read_stored, step_of, write_stored
 from rffm.errors import DamagedError, Interrupted
+from rffm.files import PARTIAL
 from rffm.pretrain import keeper, pretrain, validation
 from tests.package.runs import PATIENCE, Trap, assert_same_end, before_step, rows, short, write_recordings
 
@@ -58,7 +59,7 @@ def test_kills_at_random_moments_change_no_bit(tmp_path):
     assert found["same_bits"]
     assert found["same_metrics"]
     assert found["kills"] >= found["in_saves"] >= 1
-    assert not list(tmp_path.rglob(f"*{checkpoint.PARTIAL}"))
+    assert not list(tmp_path.rglob(f"*{PARTIAL}"))
 
 
 @pytest.mark.parametrize(("by", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])

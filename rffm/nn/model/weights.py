@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
-from rffm.checkpoint import atomically
 from rffm.errors import RffmError, WeightsError, WeightsNotFoundError
+from rffm.files import atomically
 
 File = str | os.PathLike[str] | BinaryIO
 
