@@ -64,6 +64,12 @@ def registered(registry: Mapping[str, T], name: str, key: str) -> T:
     return registry[name]
 
 
+def anchored(path: str, folder: Path) -> str:
+    """A path or a glob, taken from `folder`, whose own name is never read as a pattern."""
+    base = glob.escape(str(folder)) if glob.has_magic(path) and not os.path.lexists(folder / path) else folder
+    return str(Path(base, os.path.expanduser(path)))  # noqa: PTH111
+
+
 def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     path = PRESETS.get(source) if isinstance(source, str) else None
     path = path or folder / os.path.expanduser(source)  # noqa: PTH111  # Path's raises for an unknown user
@@ -93,17 +99,14 @@ def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     """A path is relative to the file that names it."""
 
-    def anchored(entry: Any) -> Any:
+    def anchor(entry: Any) -> Any:
         if isinstance(entry, dict) and "path" in entry:
-            return entry | {"path": anchored(entry["path"])}
-        if not (entry and isinstance(entry, str)):
-            return entry
-        base = glob.escape(str(folder)) if glob.has_magic(entry) and not os.path.lexists(folder / entry) else folder
-        return str(Path(base, os.path.expanduser(entry)))  # noqa: PTH111
+            return entry | {"path": anchor(entry["path"])}
+        return anchored(entry, folder) if entry and isinstance(entry, str) else entry
 
     for key in "paths", "sources":
         if isinstance(data := settings.get("data"), dict) and isinstance(data.get(key), list):
-            data[key] = list(map(anchored, data[key]))
+            data[key] = list(map(anchor, data[key]))
 
 
 def _merge(base: Any, change: Any) -> Any:

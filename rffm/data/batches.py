@@ -1,7 +1,6 @@
 """Batches by step number. Example j of step k depends only on the seed, k and j, so no reader has any state."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +15,7 @@ from torch import Tensor
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH, PatchBatch
 from rffm.config import Config, DataConfig
+from rffm.config.loading import anchored
 from rffm.config.schema import Description
 from rffm.data.prepare import scaled_batch
 from rffm.data.spans import Span, find_spans
@@ -93,7 +93,7 @@ class Batches:
 
 def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:
     """The settings with `paths`, if there are any, as `data.paths`."""
-    absolute = tuple(str(Path(os.path.expanduser(path)).absolute()) for path in paths)  # noqa: PTH111
+    absolute = tuple(anchored(str(path), Path.cwd()) for path in paths)
     return config.model_copy(update={"data": config.data.model_copy(update={"paths": absolute})}) if paths else config
 
 

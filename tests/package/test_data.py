@@ -186,6 +186,15 @@ def test_sources_have_their_own_settings_and_weights(tmp_path, monkeypatch):
     assert torch.equal(batch.metadata_mask[:, 1], batch.metadata[:, 0] == 1)
 
 
+def test_the_current_folder_is_no_part_of_a_pattern(tmp_path, monkeypatch):
+    for name, length in ("day[1]", 100), ("day1", 200):
+        (tmp_path / name).mkdir()
+        write_noise(tmp_path / name, [length])
+    monkeypatch.chdir(tmp_path / "day[1]")
+    (span,) = open_data(["*.cf32"], toy_config(data__validation_share=0))[0].source.spans
+    assert span.recording.path == tmp_path / "day[1]" / "0.cf32"
+
+
 def test_a_file_in_two_sources_is_refused(tmp_path):
     write_noise(tmp_path, [100])
     (tmp_path / "link.cf32").hardlink_to(tmp_path / "0.cf32")
