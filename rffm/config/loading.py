@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from rffm.config.parsing import MAX_BYTES, MAX_DEPTH, parse
+from rffm.config.parsing import MAX_DEPTH, parse
 from rffm.config.schema import Config, Section, SourceConfig
 from rffm.errors import ConfigError
 
+MAX_BYTES, MAX_WRITTEN_BYTES = 1 << 16, 1 << 26
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))}
 
 T = TypeVar("T")
@@ -22,6 +23,11 @@ S = TypeVar("S", bound=Section)
 def load_config(source: str | Path = "mini", overrides: Iterable[str] = ()) -> Config:
     """Read a preset by name or a YAML file, then apply overrides such as `model.layers=2`."""
     return validate(overridden(_read(source, Path(), ()), overrides))
+
+
+def load_written(path: Path, overrides: Iterable[str] = ()) -> Config:
+    """The same for the file that a run wrote. That can be far larger, with every path that a shell's pattern gave."""
+    return validate(overridden(_read(path, Path(), (), MAX_WRITTEN_BYTES), overrides))
 
 
 def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -70,18 +76,20 @@ def anchored(path: str, folder: Path) -> str:
     return str(Path(base, os.path.expanduser(path)))  # noqa: PTH111
 
 
-def _read(source: str | Path, folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(source: str | Path, folder: Path, children: tuple[Path, ...], most_bytes: int = MAX_BYTES) -> dict[str, Any]:
     path = PRESETS.get(source) if isinstance(source, str) else None
     path = path or folder / os.path.expanduser(source)  # noqa: PTH111  # Path's raises for an unknown user
     try:
         with path.open("rb") as file:
-            settings = parse(file.read(MAX_BYTES + 1), str(path))
+            text = file.read(most_bytes + 1)
     except OSError as error:
         key = f"{children[-1]}: extends: " if children else ""
         raise ConfigError(
             f"{key}{source} is neither a preset ({', '.join(PRESETS)}) nor a readable file: {error.strerror}"
         ) from error
-    if not isinstance(settings, dict):
+    if len(text) > most_bytes:
+        raise ConfigError(f"{path}: a configuration may have {most_bytes:,} bytes at most")
+    if not isinstance(settings := parse(text, str(path)), dict):
         raise ConfigError(f"{path}: expected lines of the form `key: value`, such as `extends: mini`")
     # A section whose keys are all commented out is empty, not null.
     settings = {key: {} if value is None and _section(Config, key) else value for key, value in settings.items()}

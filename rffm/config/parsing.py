@@ -7,7 +7,6 @@ import yaml
 
 from rffm.errors import ConfigError
 
-MAX_BYTES = 1 << 16
 MAX_DEPTH = 16
 
 
@@ -67,8 +66,6 @@ def _check_keys(node: yaml.Node | None, prefix: str = "") -> None:
 
 def parse(text: bytes | str, source: str) -> Any:
     """Read one document, with YAML 1.2's rules for plain values. `source` names it in messages."""
-    if len(text) > MAX_BYTES:
-        raise ConfigError(f"{source}: a configuration may have {MAX_BYTES:,} bytes at most")
     try:
         loader = _Loader(text)
         node = loader.get_single_node()

@@ -10,7 +10,7 @@ import torch
 
 from rffm.batch import TENSORS, PatchBatch
 from rffm.checkpoint import checkpoints, read_stored, step_of, whole, write_stored
-from rffm.config import load_config
+from rffm.config.loading import load_written
 from rffm.data import Batches, open_data, with_paths
 from rffm.errors import NonFiniteError, RffmError
 from rffm.files import unused
@@ -59,7 +59,7 @@ def replay(
     with ranks.failing_together():
         folder = _find(Path(path))
         facts, tensors = read_stored(folder / BATCH)
-        config, step = with_paths(load_config(folder / SETTINGS, overrides), data), facts["step"]
+        config, step = with_paths(load_written(folder / SETTINGS, overrides), data), facts["step"]
         trainer, batch = Trainer(config, ranks), _rows(tensors, ranks)
         earlier = [x for x in checkpoints(folder.resolve().parents[1]) if step_of(x) < step]
         trainer.start_from(next(whole(earlier), None) if ranks.rank == 0 else None)

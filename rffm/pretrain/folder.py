@@ -14,7 +14,8 @@ from pathlib import Path
 import yaml
 
 from rffm.checkpoint import Checkpoint, checkpoints, pass_over, step_of, whole
-from rffm.config import Config, load_config
+from rffm.config import Config
+from rffm.config.loading import load_written
 from rffm.errors import ConfigError, DamagedError, RffmError
 from rffm.files import PARTIAL, atomically, sync, unused
 from rffm.pretrain.identity import Data, changed_settings, refuse_changes
@@ -122,7 +123,7 @@ def _check_same_run(run: Path, newest: Checkpoint | None, config: Config, data: 
     elif has_settings and has_metrics:
         if not has_rows and not checkpoints(run):
             return  # that run never took a step
-        old, digest = load_config(run / SETTINGS), noted and noted.digest
+        old, digest = load_written(run / SETTINGS), noted and noted.digest
     elif has_settings or has_rows or checkpoints(run):
         raise RffmError(f"{run} already holds a run or a {SETTINGS} that cannot be resumed; choose another folder")
     else:

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import rffm
 from rffm.checkpoint import Checkpoint, checkpoints, read_stored, write_stored
 from rffm.cli import app
+from rffm.config.loading import MAX_BYTES
 from rffm.objectives import linear
 from rffm.pretrain import pictures, pretrain, replay
 from rffm.report.curves import MOST_POINTS, curves_of, draw_curves
@@ -50,6 +51,17 @@ def test_a_failure_leaves_its_batch_and_sources_and_replays(at, start, tmp_path,
     (moved / "0.cu8").unlink()
     with pytest.raises(rffm.RffmError, match="not those that the run had"):
         replay(run, [moved])
+
+
+def test_a_run_of_very_many_paths_starts_again_and_replays(tmp_path, monkeypatch):
+    monkeypatch.setitem(rffm.OBJECTIVES, "trap", Trap)
+    run, data = tmp_path / "run", write_recordings(tmp_path / ("long" * 50))
+    paths = 50 * sorted(data.iterdir())  # as from a shell's pattern
+    for _ in range(2):  # with no checkpoint, the second start compares its settings with config.yaml
+        with pytest.raises(rffm.NonFiniteError):
+            pretrain(short(objective__name="trap", objective__options__at=2), run, paths, quiet=True)
+    assert (run / "config.yaml").stat().st_size > MAX_BYTES
+    assert replay(run).step == 2
 
 
 def test_a_failed_update_replays_and_reaches_no_checkpoint(tmp_path, monkeypatch):
