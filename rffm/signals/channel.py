@@ -57,12 +57,16 @@ def impair(
         planes = planes / torch.where(peak > 0, peak, 1)
         if impairments.clock_offset_ppm:
             planes = _resample(planes, values["clock_offset_ppm"], impairments.clock_offset_ppm[1])
-        planes = receive(F.pad(planes, (past, 0)), past, keys[part], values, causal)
+        planes = receive(
+            F.pad(planes, (past, 0)), past, keys[part], values, causal, None if valid is None else valid[part]
+        )
         impaired[part] = torch.complex(*(planes * peak))
     return impaired if valid is None else torch.where(valid, impaired, 0)
 
 
-def receive(planes: Tensor, past: int, keys: Tensor, drawn: Drawn, causal: bool = False) -> Tensor:
+def receive(
+    planes: Tensor, past: int, keys: Tensor, drawn: Drawn, causal: bool = False, valid: Tensor | None = None
+) -> Tensor:
     """All that follows the clock. The first `past` samples only feed the echoes, and are dropped."""
     samples = planes.shape[2] - past
     if drawn.keys() & {"multipath_delay", "rician_k_db", "doppler"}:
@@ -74,8 +78,10 @@ def receive(planes: Tensor, past: int, keys: Tensor, drawn: Drawn, causal: bool 
     if "snr_db" in drawn:
         if causal:
             power = planes.double().square().sum(0).cumsum(1) / (1 + _time(samples, planes.device))
-        else:
+        elif valid is None:
             power = energy(planes) / samples
+        else:  # echoes run on into the padding
+            power = energy(planes * valid) / valid.sum(1, keepdim=True).clamp_min(1)
         deviation = (power / _ratio(drawn["snr_db"])).sqrt().float()
         planes = normal(keys, Stream.NOISE, samples).mul_(deviation).add_(planes)
     return planes

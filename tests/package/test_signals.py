@@ -369,14 +369,16 @@ def test_silence_stays_silent_and_no_impairment_changes_nothing():
     assert (through(TONE) == TONE.astype(np.complex64)).all()
 
 
-def test_padding_does_not_affect_a_row():
+@pytest.mark.parametrize("causal", [True, False])
+def test_padding_does_not_affect_a_row(causal):
     seeds, lengths = torch.arange(5), torch.tensor([0, 1, 77, 299, 300])
     x = generate(seeds, 300).samples
     padded = torch.where(torch.arange(300) < lengths[:, None], x, math.nan)
-    y = impair(padded, seeds, CHANNEL, lengths)
+    y = impair(padded, seeds, CHANNEL, lengths, causal)
     assert padded[0].isnan().all()  # the input is left as it was
     for row, length in enumerate(lengths.tolist()):
-        torch.testing.assert_close(y[row, :length], impair(x[row, None, :length], seeds[row, None], CHANNEL)[0])
+        alone = impair(x[row, None, :length], seeds[row, None], CHANNEL, causal=causal)
+        torch.testing.assert_close(y[row, :length], alone[0])
         assert not y[row, length:].any()
 
 
