@@ -19,6 +19,7 @@ from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.data.labelled import WINDOW, load_labelled
 from rffm.errors import ArgumentError, ConfigError, listed
+from rffm.files import unused
 from rffm.nn.eval import evaluate
 from rffm.nn.train import ProgressTrainingListener
 from rffm.recordings import RecordingWarning
@@ -67,9 +68,11 @@ def _train(
     data, le = labelled if isinstance(labelled, tuple) else _load(labelled, start, config)
     classifier = _Trainer(start, data, le, config, quiet).train()
     if path:
-        save_classifier(classifier, path)
+        if (free := unused(path.parent, path.stem, path.suffix)) != path:
+            warnings.warn(f"{path} has appeared since training began, so this classifier goes to {free}", stacklevel=4)
+        save_classifier(classifier, free)
         if not quiet:
-            print(f"saved {path}")
+            print(f"saved {free}")
     return classifier
 
 

@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 import rffm
-from rffm.apply import assess, finetune, load_classifier, train_classifier
+from rffm.apply import Recipe, assess, finetune, load_classifier, train_classifier
 from rffm.data import Dataset, Encoder, load_labelled
 from rffm.nn.eval import compute_accuracy
 from rffm.nn.train import build_trainer
@@ -71,6 +71,14 @@ def test_one_window_of_each_class_is_enough_and_need_not_fill_its_patches(run, t
         write(tmp_path / name / "a.cf32", signal(name, 37, np.random.default_rng(0)))
     classifier = finetune(run, tmp_path, overrides=QUICK, quiet=True)
     assert (classifier.input_samples, assess(classifier, tmp_path).accuracy) == (37, 1)
+
+
+def test_a_file_that_appears_during_training_is_kept(run, labelled, tmp_path, monkeypatch):
+    monkeypatch.setattr(Recipe, "__call__", lambda *_: (tmp_path / "model.safetensors").write_text("another job's"))
+    with pytest.warns(UserWarning, match=r"goes to .*model-2\.safetensors"):
+        classifier = finetune(run, labelled, tmp_path / "model.safetensors", QUICK, quiet=True)
+    assert (tmp_path / "model.safetensors").read_text() == "another job's"
+    assert load_classifier(tmp_path / "model-2.safetensors").card == classifier.card
 
 
 def test_mistakes_are_named_before_any_training(run, labelled, stored, tmp_path):
