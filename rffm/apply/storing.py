@@ -44,8 +44,7 @@ def load_model(path: str | Path, device: str = "auto", backend: str = "auto") ->
     if "config" not in header:
         raise RffmError(f"{path} is an rffm file, but neither a classifier nor a checkpoint")
     checkpoint = Checkpoint(header, tensors)
-    window = checkpoint.config.data.patches * checkpoint.config.model.patch_size
-    return Embedder(load_pretrained(checkpoint, device, backend), window).eval()
+    return Embedder(load_pretrained(checkpoint, device, backend), checkpoint.config.window).eval()
 
 
 def _classifier(path: str | Path, card: Any, weights: dict[str, Tensor], backend: str) -> Classifier:

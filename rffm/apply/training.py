@@ -154,7 +154,7 @@ class _Trainer:
 
 def _load(path: str | Path, start: Start, config: ClassifierConfig) -> tuple[Dataset, Encoder]:
     data = config.data
-    longest = WINDOW if isinstance(start, str) else start.config.data.patches * start.config.model.patch_size
+    longest = WINDOW if isinstance(start, str) else start.config.window
     window, labels = None if data.window == "auto" else data.window, None if data.labels == "auto" else data.labels
     return load_labelled(path, window, data.datatype, data.sample_rate, labels, longest)
 

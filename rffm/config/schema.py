@@ -145,6 +145,15 @@ class Config(Machine):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
 
+    @property
+    def window(self) -> int:
+        """The samples in an example."""
+        return self.data.patches * self.model.patch_size
+
+    def with_data(self, **changes: Any) -> Self:
+        """A copy with other settings of `data`, which are not validated."""
+        return self.model_copy(update={"data": self.data.model_copy(update=changes)})
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.model.recompute and self.compile is True:  # in a graph that holds its own backward, torch ignores it

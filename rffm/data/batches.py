@@ -93,8 +93,7 @@ class Batches:
 
 def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:
     """The settings with `paths`, if there are any, as `data.paths`."""
-    absolute = tuple(anchored(str(path), Path.cwd()) for path in paths)
-    return config.model_copy(update={"data": config.data.model_copy(update={"paths": absolute})}) if paths else config
+    return config.with_data(paths=tuple(anchored(str(path), Path.cwd()) for path in paths)) if paths else config
 
 
 def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Batches | None]:
@@ -103,7 +102,7 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
     With no data, signals are generated. The second is None where nothing can be held out.
     """
     data, patch_size = with_paths(config, paths).data, config.model.patch_size
-    window, recorded = data.patches * patch_size, bool(data.paths or data.sources)
+    window, recorded = config.window, bool(data.paths or data.sources)
     for key in ("modulations", "channel") if recorded else Description.model_fields:
         if getattr(data, key) != getattr(DataConfig(), key):
             use = (

@@ -18,6 +18,7 @@ from rffm.data.spans import Span
 from rffm.errors import ConfigError
 from rffm.recordings import Recording
 from rffm.recordings.limits import OPEN_FILES
+from rffm.signals.modulations import DISTINCT
 
 DRAWS = 3
 MOST_MAPPED_SAMPLES = 1 << 29  # maps are quickest for a corpus that stays cached and open, and slowest for any other
@@ -139,9 +140,7 @@ class Generated:
 
     def __init__(self, size: int, config: DataConfig) -> None:
         self.size, self.channel = size, config.channel
-        self.modulations = config.modulations or tuple(
-            name for name in signals.MODULATIONS if name not in signals.SYNONYMS
-        )
+        self.modulations = config.modulations or DISTINCT
         if unknown := [name for name in self.modulations if name not in signals.MODULATIONS]:
             raise ConfigError(f"data.modulations: {unknown[0]!r} is none of {', '.join(signals.MODULATIONS)}")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rffm.config import Config
 from rffm.data import Batches
-from rffm.errors import ConfigError
+from rffm.errors import ConfigError, listed
 from rffm.pretrain.ranks import Ranks
 from rffm.runtime import Runtime
 
@@ -48,7 +48,7 @@ class Data(NamedTuple):
         found = {"new": self.files.keys() - old.keys(), "missing": old.keys() - self.files.keys()}
         if not any(found.values()):  # a new or missing file moves the split, and with it the others' hashes
             found = {"changed, or split anew": {name for name, digest in old.items() if self.files[name] != digest}}
-        lists = (f"{kind}: {_some(sorted(names))}" for kind, names in found.items() if names)
+        lists = (f"{kind}: {listed(sorted(names), 3)}" for kind, names in found.items() if names)
         return "; ".join(lists) or "other recordings, or another order"
 
 
@@ -91,7 +91,3 @@ def _within(key: str, names: Collection[str]) -> bool:
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
         yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -57,7 +57,7 @@ class Validator:
     def _baselines(self) -> Losses:
         task, config = self._trainer.task, self._training.config
         examples = min(FITTED_EXAMPLES, max(1, MOST_FITTED_SAMPLES // self._training.source.size))
-        config = config.model_copy(update={"data": config.data.model_copy(update={"batch_size": examples})})
+        config = config.with_data(batch_size=examples)
         sample = dataclasses.replace(self._training, config=config).at(0, self._trainer.device)  # no step trains on it
         linear = task.fit_linear_predictor(sample)
         return {"zero_predictor_loss": task.zero_predictor_loss, "linear_predictor_loss": linear or (lambda _: None)}

@@ -17,14 +17,9 @@ from rffm.config.impairments import Impairments
 from rffm.errors import RffmError
 from rffm.files import check_folder, writing
 from rffm.signals.generation import generate
-from rffm.signals.modulations import MODULATIONS, RADIOML_2016, RADIOML_2018, SYNONYMS, look_up
+from rffm.signals.modulations import DISTINCT, RADIOML_2016, RADIOML_2018, look_up
 
-# A classifier could not tell a synonym from its twin.
-GROUPS = {
-    "all": tuple(name for name in MODULATIONS if name not in SYNONYMS),
-    "radioml2016": RADIOML_2016,
-    "radioml2018": RADIOML_2018,
-}
+GROUPS = {"all": DISTINCT, "radioml2016": RADIOML_2016, "radioml2018": RADIOML_2018}
 FEWEST_FILES = 10  # so that whole recordings can be held out
 FILE_EXAMPLES = 20_000  # keeps a file's metadata to a few MB
 BATCH_SAMPLES = 2**22

@@ -73,6 +73,7 @@ SYNONYMS = {"QAM16": "16QAM", "QAM64": "64QAM", "CPFSK": "MSK", "AM-DSB": "AM-DS
 TABLE |= {synonym: TABLE[name] for synonym, name in SYNONYMS.items()}
 
 MODULATIONS = tuple(TABLE)
+DISTINCT = tuple(name for name in TABLE if name not in SYNONYMS)  # nothing could tell a synonym from its twin
 RADIOML_2016 = ("8PSK", "AM-DSB", "AM-SSB", "BPSK", "CPFSK", "GFSK", "PAM4", "QAM16", "QAM64", "QPSK", "WBFM")
 RADIOML_2018 = (
     *("OOK", "4ASK", "8ASK", "BPSK", "QPSK", "8PSK", "16PSK", "32PSK", "16APSK", "32APSK", "64APSK", "128APSK"),
