@@ -19,6 +19,7 @@ from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.data.labelled import WINDOW, load_labelled
 from rffm.errors import ArgumentError, ConfigError, listed
+from rffm.files import unused
 from rffm.nn.eval import evaluate
 from rffm.nn.train import ProgressTrainingListener
 from rffm.recordings import RecordingWarning
@@ -67,9 +68,11 @@ def _train(
     data, le = labelled if isinstance(labelled, tuple) else _load(labelled, start, config)
     classifier = _Trainer(start, data, le, config, quiet).train()
     if path:
-        save_classifier(classifier, path)
+        if (free := unused(path.parent, path.stem, path.suffix)) != path:
+            warnings.warn(f"{path} has appeared since training began, so this classifier goes to {free}", stacklevel=4)
+        save_classifier(classifier, free)
         if not quiet:
-            print(f"saved {path}")
+            print(f"saved {free}")
     return classifier
 
 
@@ -151,7 +154,7 @@ class _Trainer:
 
 def _load(path: str | Path, start: Start, config: ClassifierConfig) -> tuple[Dataset, Encoder]:
     data = config.data
-    longest = WINDOW if isinstance(start, str) else start.config.data.patches * start.config.model.patch_size
+    longest = WINDOW if isinstance(start, str) else start.config.window
     window, labels = None if data.window == "auto" else data.window, None if data.labels == "auto" else data.labels
     return load_labelled(path, window, data.datatype, data.sample_rate, labels, longest)
 

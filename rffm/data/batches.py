@@ -1,7 +1,6 @@
 """Batches by step number. Example j of step k depends only on the seed, k and j, so no reader has any state."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +15,7 @@ from torch import Tensor
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH, PatchBatch
 from rffm.config import Config, DataConfig
+from rffm.config.loading import anchored
 from rffm.config.schema import Description
 from rffm.data.prepare import scaled_batch
 from rffm.data.spans import Span, find_spans
@@ -93,8 +93,7 @@ class Batches:
 
 def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:
     """The settings with `paths`, if there are any, as `data.paths`."""
-    absolute = tuple(str(Path(os.path.expanduser(path)).absolute()) for path in paths)  # noqa: PTH111
-    return config.model_copy(update={"data": config.data.model_copy(update={"paths": absolute})}) if paths else config
+    return config.with_data(paths=tuple(anchored(str(path), Path.cwd()) for path in paths)) if paths else config
 
 
 def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Batches | None]:
@@ -103,7 +102,7 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
     With no data, signals are generated. The second is None where nothing can be held out.
     """
     data, patch_size = with_paths(config, paths).data, config.model.patch_size
-    window, recorded = data.patches * patch_size, bool(data.paths or data.sources)
+    window, recorded = config.window, bool(data.paths or data.sources)
     for key in ("modulations", "channel") if recorded else Description.model_fields:
         if getattr(data, key) != getattr(DataConfig(), key):
             use = (
