@@ -14,8 +14,9 @@ import typer
 
 import rffm
 from bench.harness import CPU, in_turn, save
-from rffm.checkpoint import Checkpoint, sync, write_stored
+from rffm.checkpoint import Checkpoint, write_stored
 from rffm.data import Dataset, DatasetBuilder, Encoder, open_data
+from rffm.files import sync
 from rffm.nn import F
 from rffm.pretrain.ranks import join_ranks
 from rffm.pretrain.trainer import Trainer

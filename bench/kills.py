@@ -13,7 +13,8 @@ from typing import Annotated
 import typer
 
 import rffm
-from rffm.checkpoint import PARTIAL, checkpoint_path, checkpoints, step_of
+from rffm.checkpoint import checkpoint_path, checkpoints, step_of
+from rffm.files import PARTIAL
 from rffm.pretrain import pretrain
 from rffm.pretrain.metrics import read_metrics
 

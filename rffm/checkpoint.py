@@ -16,7 +16,6 @@ from torch import Tensor
 
 from rffm.config import Config, validate
 from rffm.errors import DamagedError, RffmError
-from rffm.files import PARTIAL as PARTIAL
 from rffm.files import atomically
 from rffm.models import CausalPatchModel
 from rffm.objectives import Task, build_task

@@ -62,3 +62,22 @@ def check_folder(path: Path) -> None:
     with writing(path):
         if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
             raise RffmError(f"{path} exists and is not an empty folder. Choose a new one, since nothing is overwritten")
+
+
+@contextlib.contextmanager
+def new_folder(path: str | Path) -> Iterator[Path]:
+    """A new or empty folder. If the work fails, what it wrote is taken away, so that no part passes for the whole."""
+    check_folder(path := Path(path))
+    with writing(path):
+        existed = path.exists()
+        path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".", path) as partial:
+            try:
+                yield Path(partial)
+            except BaseException:
+                shutil.rmtree(partial)
+                if not existed and not any(path.iterdir()):
+                    path.rmdir()
+                raise
+            for file in list(Path(partial).iterdir()):
+                file.rename(path / file.name)

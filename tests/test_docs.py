@@ -29,8 +29,9 @@ def test_the_tutorial_and_then_every_python_example(tmp_path, monkeypatch):
         outputs[command] = result.stdout
     assert float(re.match(r"accuracy ([\d.]+)%", outputs["evaluate"])[1]) > 60
 
-    for name in "a.cu8", "b.raw":
-        np.random.default_rng(0).normal(128, 20, 10_000).astype("u1").tofile(tmp_path / "captures" / name)
+    (tmp_path / "hackrf").mkdir()
+    for name in "captures/a.cu8", "hackrf/b.raw":
+        np.random.default_rng(0).normal(128, 20, 10_000).astype("u1").tofile(tmp_path / name)
     for page in PAGES:
         names = {}
         for number, code in enumerate(blocks(page, "python") if page.name != "extending.md" else ()):  # a plug-in

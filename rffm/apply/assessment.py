@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from rffm.apply.classifier import Classifier
-from rffm.apply.outputs import new_folder
 from rffm.data.classes import Labels
 from rffm.data.columns import FILE, SAMPLE_RATE, column_of
 from rffm.data.dataset import Dataset
 from rffm.data.labelled import load_labelled
 from rffm.errors import UnknownLabelError, listed
+from rffm.files import new_folder
 from rffm.nn.eval import Evaluation, evaluate
 from rffm.report.classifier import draw_accuracy, draw_confusion
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rffm.apply.embedder import Embedder
-from rffm.apply.outputs import new_folder, windows_table
+from rffm.apply.outputs import windows_table
 from rffm.apply.scanning import Recordings, Scan, Window, open_all
+from rffm.files import new_folder
 from rffm.recordings import Annotation, Recording
 from rffm.report.vectors import draw_vectors
 
@@ -65,7 +66,7 @@ def _groups(windows: list[Window], recordings: list[Recording], size: int) -> li
         return [_label_at(recording, notes[recording], start + size // 2) for recording, start, _ in windows]
     folders = {recording.path.parent for recording in recordings}
     if len(folders) == 1:
-        return [f"{recording.path.name} {recording.part}".strip() for recording, _, _ in windows]
+        return [recording.name for recording, _, _ in windows]
     depth = 1 if len({folder.name for folder in folders}) == len(folders) else 2  # such as day1/raw and day2/raw
     return ["/".join(recording.path.parent.parts[-depth:]) for recording, _, _ in windows]
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from rffm.apply.classifier import Classifier
 from rffm.apply.embedder import Embedder
 from rffm.apply.exportable import EPS, exportable
-from rffm.apply.outputs import claim_file, new_folder
+from rffm.apply.outputs import claim_file
 from rffm.errors import RffmError
-from rffm.files import atomically
+from rffm.files import atomically, new_folder
 from rffm.models.qwen3 import Qwen3CausalIQ
 from rffm.nn.model import Model
 

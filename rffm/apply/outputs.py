@@ -3,13 +3,12 @@
 import contextlib
 import csv
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rffm.errors import RffmError
-from rffm.files import check_folder, unused, writing
+from rffm.files import unused, writing
 
 FORMULA_STARTS = tuple("=+-@\t\r")
 
@@ -29,25 +28,6 @@ def claim_file(path: str | Path) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
     return path
-
-
-@contextlib.contextmanager
-def new_folder(path: str | Path) -> Iterator[Path]:
-    """A new or empty folder. If the work fails, what it wrote is taken away, so that no part passes for the whole."""
-    check_folder(path := Path(path))
-    with writing(path):
-        existed = path.exists()
-        path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".", path) as partial:
-            try:
-                yield Path(partial)
-            except BaseException:
-                shutil.rmtree(partial)
-                if not existed and not any(path.iterdir()):
-                    path.rmdir()
-                raise
-            for file in list(Path(partial).iterdir()):
-                file.rename(path / file.name)
 
 
 @contextlib.contextmanager

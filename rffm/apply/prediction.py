@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rffm.apply.classifier import Classifier
-from rffm.apply.outputs import new_folder, windows_table
+from rffm.apply.outputs import windows_table
 from rffm.apply.scanning import Recordings, Scan, open_all
 from rffm.apply.segments import Prediction, Summary, segments_of
 from rffm.apply.sigmf import annotating, names_of
+from rffm.files import new_folder
+from rffm.recordings.finding import IGNORE
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,6 +48,8 @@ def write_predictions(
     scan = Scan(classifier, open_all(recordings, datatype, sample_rate), hop)
     names, summaries = names_of(scan.recordings), []
     with new_folder(out) as folder, windows_table(folder, COLUMNS) as add_row:
+        if sigmf:
+            (folder / IGNORE).touch()  # or a search of a folder above would take these guesses for labels
         predictions = _tabled(_predictions(classifier, scan, any_rate), add_row)
         for recording, along in itertools.groupby(predictions, lambda prediction: prediction.window.recording):
             summary, segments = Summary(recording), segments_of(along, scan.size)

@@ -70,7 +70,8 @@ def evaluate(
 ) -> None:
     """Measure a classifier. It shows and draws the accuracy overall, by class and by any column."""
     from rffm.apply import assessment, load_classifier
-    from rffm.apply.outputs import beside, check_folder
+    from rffm.apply.outputs import beside
+    from rffm.files import check_folder
 
     run_plugins(plugins)
     if out:

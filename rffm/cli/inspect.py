@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rffm.cli.options import Datatype, Paths, printable
-from rffm.errors import RecordingError, RffmError
+from rffm.errors import RecordingError, RffmError, listed
 
 if TYPE_CHECKING:
     from rffm.recordings import Recording
@@ -34,11 +33,11 @@ def inspect(
         raise RffmError("--force needs a --datatype")
     found, problems = survey(paths, datatype, force=force)
     recordings = [recording.with_metadata(sample_rate, center_frequency) for recording in found]
-    shown, names = [], set[str]()
+    shown = []
     for recording in recordings:
         try:
             levels = measure(recording)
-            picture = _draw(recording, spectrograms, names) if spectrograms else None
+            picture = _draw(recording, spectrograms) if spectrograms else None
         except RecordingError as error:
             problems.append(str(error))
             continue
@@ -61,7 +60,7 @@ def _text(recording: "Recording", levels: "Levels", picture: Path | None, dataty
         ("length", length + f", in {len(recording.captures):,} captures" * (len(recording.captures) > 1)),
         ("type", _from(recording.datatype.name, origins.datatype) + "; add --force to replace it" * bool(unforced)),
         ("rate", _from(_hertz(rate, "S/s"), origins.sample_rate)),
-        ("frequency", _from(_some(tunings), origins.center_frequency)),
+        ("frequency", _from(listed(tunings, 6), origins.center_frequency)),
         (
             "power",
             f"{levels.decibels:.1f} dB" + f", in {levels.measured:,} samples" * (levels.measured < len(recording)),
@@ -70,7 +69,9 @@ def _text(recording: "Recording", levels: "Levels", picture: Path | None, dataty
     if recording.bandwidth:
         rows.append(("bandwidth", _hertz(recording.bandwidth, "Hz")))
     if recording.annotations:
-        rows.append(("labels", f"{_some(labels) or 'none'}, in {_counted(len(recording.annotations), 'annotation')}"))
+        rows.append(
+            ("labels", f"{listed(labels, 6) or 'none'}, in {_counted(len(recording.annotations), 'annotation')}")
+        )
     if examples:
         rows.append(("examples", f"{len(examples.labels):,} of {examples.length:,} samples"))
         rows.append(("classes", ", ".join(examples.classes)))
@@ -92,18 +93,15 @@ def _json(recording: "Recording", levels: "Levels", picture: Path | None) -> str
     )
 
 
-def _draw(recording: "Recording", folder: Path, taken: set[str]) -> Path:
+def _draw(recording: "Recording", folder: Path) -> Path:
+    from rffm.files import unused
     from rffm.report import draw_spectrogram
 
-    title = f"{recording.path.name} {recording.part}".strip().encode(errors="replace").decode()
-    stem = name = re.sub(r"[^\w.-]+", "_", title)[:80]
-    copies = 1
-    while name.lower() in taken or os.path.lexists(folder / f"{name}.png"):  # captures often repeat their names
-        name = f"{stem}-{(copies := copies + 1)}"
-    taken.add(name.lower())
+    title = recording.name.encode(errors="replace").decode()
+    out = unused(folder, re.sub(r"[^\w.-]+", "_", title)[:80], ".png")  # captures often repeat their names
     pairs = zip(recording.captures, recording.captures[1:], strict=False)
     retunes = [after.start for before, after in pairs if before.center_frequency != after.center_frequency]
-    out, rate, frequency = folder / f"{name}.png", recording.sample_rate, recording.center_frequency
+    rate, frequency = recording.sample_rate, recording.center_frequency
     try:
         folder.mkdir(parents=True, exist_ok=True)
         draw_spectrogram(recording.read, len(recording), out, title, rate, frequency, retunes)
@@ -121,10 +119,6 @@ def _hertz(value: float | None, unit: str) -> str:
 
 def _from(value: str, origin: str | None) -> str:
     return f"{value} ({origin})" if origin else value
-
-
-def _some(words: list[str]) -> str:
-    return ", ".join(words[:6]) + f" and {len(words) - 6:,} more" * (len(words) > 6)
 
 
 def _counted(count: int, noun: str) -> str:

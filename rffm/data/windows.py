@@ -72,7 +72,7 @@ class Recorded:
         for span in self.spans:
             spans.setdefault(span.recording, []).append(span)
         samples, stretches = max(512, HASHED_SAMPLES // len(spans)), min(8, max(2, HASHED_STRETCHES // len(spans)))
-        return [(f"{x.path.name} {x.part}".strip(), _hash(x, its, samples, stretches)) for x, its in spans.items()]
+        return [(x.name, _hash(x, its, samples, stretches)) for x, its in spans.items()]
 
     def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
         """Where each window is from, with its start in samples. It reads nothing."""

@@ -16,6 +16,7 @@ from rffm.recordings.recording import Recording
 
 CAPTURES = (sigmf.META, sigmf.DATA, *headerless.DATATYPES, *headerless.UNTYPED, *itertools.chain(*EXTENSIONS, *REFUSED))
 _MAYBE_BLUE = (".tmp", ".prm")  # other programs use these too
+IGNORE = ".rffm-ignore"  # a folder that holds this is searched only where it is named itself
 Paths = str | Path | Iterable[str | Path]
 
 
@@ -103,6 +104,7 @@ def _files(path: Path, problems: list[str]) -> list[Path]:
     known = len(problems)
     if not os.path.lexists(path) and re.search(r"[*?[]", str(path)):
         matches = [Path(match).absolute() for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        matches = [x for x in matches if x.parent == path.absolute().parent or not os.path.lexists(x.parent / IGNORE)]
         visited: set[object] = set()
         files = [file for match in sorted(matches) for file in _captures(match, visited, problems)]
         # `*` passes over a README as a folder does, but `*.xyz` asks for files that we would not know as captures.
@@ -110,7 +112,7 @@ def _files(path: Path, problems: list[str]) -> list[Path]:
             files = matches
         lack = "no capture matches this pattern"
     elif os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises where a parent may not be searched)
-        files, lack = list(_captures(path.absolute(), set(), problems)), "no capture is in this folder"
+        files, lack = list(_captures(path.absolute(), set(), problems, named=True)), "no capture is in this folder"
     else:
         return [path.absolute()]
     if not files and len(problems) == known:
@@ -118,14 +120,14 @@ def _files(path: Path, problems: list[str]) -> list[Path]:
     return files
 
 
-def _captures(path: Path, visited: set[object], problems: list[str]) -> Iterator[Path]:
+def _captures(path: Path, visited: set[object], problems: list[str], named: bool = False) -> Iterator[Path]:
     """The path if it is a capture, or those under it."""
     try:
         if not path.is_dir():
             if _is_capture(path):
                 yield path
-        elif (identity := _identity(path)) not in visited:  # links can form a loop
-            visited.add(identity)
+        elif (identity := _identity(path)) not in visited and (named or not (path / IGNORE).exists()):
+            visited.add(identity)  # links can form a loop
             for entry in sorted(path.iterdir(), key=str):
                 if not entry.name.startswith("."):
                     yield from _captures(entry, visited, problems)

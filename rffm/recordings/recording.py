@@ -88,6 +88,11 @@ class Recording:
         """Which of its file's recordings this is, in words."""
         return ", ".join(filter(None, (self.member, None if self.channel is None else f"channel {self.channel}")))
 
+    @property
+    def name(self) -> str:
+        """Its file's name, and its part."""
+        return f"{self.path.name} {self.part}".strip()
+
     @cached_property
     def group(self) -> tuple[int, int, str]:
         """Equal for recordings that may hold the same signal, and so belong on one side of a split."""

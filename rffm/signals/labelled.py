@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from rffm.config.impairments import Impairments
 from rffm.errors import RffmError
-from rffm.files import check_folder, writing
+from rffm.files import new_folder
 from rffm.signals.generation import generate
 from rffm.signals.modulations import DISTINCT, RADIOML_2016, RADIOML_2018, look_up
 
@@ -50,16 +50,17 @@ def write_labelled(
     recipe = Recipe(classes, snrs, length, seed, channel)
     pairs = len(recipe.pairs)
     per_file = max(1, min(count // FEWEST_FILES, FILE_EXAMPLES // pairs))
-    with writing(out):
-        _claim(out, pairs * count * length * SAMPLE_BYTES)
+    with new_folder(out) as folder:
+        if (size := pairs * count * length * SAMPLE_BYTES) > (free := shutil.disk_usage(folder).free):
+            raise RffmError(f"the examples need {size / 1e9:,.1f} GB and {out} has room for {free / 1e9:,.1f} GB")
         for number, first in enumerate(range(0, count, per_file)):
             indices = torch.arange(first, min(first + per_file, count))
             labels: list[tuple[str, float]] = []
-            with (out / f"synth-{number:05}.sigmf-data").open("xb") as file:
+            with (folder / f"synth-{number:05}.sigmf-data").open("xb") as file:
                 for name, snr in recipe.pairs:
                     file.writelines(x.astype("<c8", copy=False).tobytes() for x in recipe.examples(name, snr, indices))
                     labels += [(name, snr)] * len(indices)
-            with (out / f"synth-{number:05}.sigmf-meta").open("x") as text:  # last, so it never promises absent data
+            with (folder / f"synth-{number:05}.sigmf-meta").open("x") as text:
                 json.dump(_metadata(labels, length, recipe.names, seed, channel), text, indent=1)
     return pairs * count
 
@@ -70,14 +71,6 @@ def _with_noise(channel: Impairments, snr: float) -> Impairments:
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise RffmError(f"an SNR of {snr:g} dB is not possible: {cause}") from error
-
-
-def _claim(out: Path, size: int) -> None:
-    check_folder(out)
-    free = shutil.disk_usage(next(folder for folder in (out, *out.absolute().parents) if folder.exists())).free
-    if size > free:
-        raise RffmError(f"the examples need {size / 1e9:,.1f} GB and {out} has room for {free / 1e9:,.1f} GB")
-    out.mkdir(parents=True, exist_ok=True)
 
 
 def _first_seed(seed: int, name: str, snr: float) -> int:

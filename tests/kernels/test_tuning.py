@@ -31,6 +31,7 @@ def clock(monkeypatch, tmp_path):
     seconds = {}
     monkeypatch.setitem(backends.KERNEL_BACKENDS, "cpu", "triton")
     monkeypatch.setattr(backends, "TUNED_DEVICES", {"cpu", "cuda"})
+    monkeypatch.setattr(backends, "FEWEST_ELEMENTS", {})  # a GPU has none
     monkeypatch.setattr(tuning, "fingerprint", lambda: str(tmp_path))  # a cache of its own
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "CHECKED_LENGTHS", [9, 1])

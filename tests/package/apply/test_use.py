@@ -23,7 +23,7 @@ from rffm.apply import (
     write_predictions,
 )
 from rffm.cli import app
-from rffm.recordings import RecordingWarning
+from rffm.recordings import RecordingWarning, find_recordings
 from tests.package.apply.signals import WINDOW, signal, write
 
 
@@ -61,6 +61,18 @@ def test_annotations_are_sigmf_and_leave_the_recording_alone(form, stored, captu
     assert meta.with_suffix(".sigmf-data").is_symlink() == (form == "bare")
     assert capture.read_bytes() == before
     assert pd.read_csv(tmp_path / "out" / "windows.csv")["label"][5] == "'=hiss"
+
+
+def test_predictions_among_the_captures_do_not_pass_for_labels(stored, capture):
+    write_predictions(load_classifier(stored), capture, out := capture.parent / "out")
+    for paths, annotations in [
+        (out.parent, 0),
+        (out.parent / "*", 0),
+        (out.parent / "**", 0),
+        (out, 3),
+        (out / "*", 3),
+    ]:
+        assert [len(recording.annotations) for recording in find_recordings(paths)] == [annotations]
 
 
 def test_what_cannot_be_predicted_is_named_and_leaves_nothing(stored, capture, tmp_path):
