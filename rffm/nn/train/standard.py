@@ -18,8 +18,8 @@ from rffm.nn.train.base import TrainingStrategy
 
 STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 NO_BETTER_THAN_GUESSING = (
-    "the model fits the training data, but its validation loss is that of guessing. BatchNorm's statistics take a "
-    "hundred steps or more to reach a small input: scale the samples to about 1, lower batch_size, or raise patience"
+    "the model fits the training data, but only guesses in validation. If the input is faint, BatchNorm's statistics "
+    "need a hundred steps or more: scale the samples to about 1, lower batch_size, or raise patience"
 )
 
 
@@ -108,7 +108,8 @@ class StandardTrainingStrategy(TrainingStrategy):
             model.zero_grad()
             model.eval()
         model.load_state_dict(best_weights)
-        if best_loss > 0.95 * (guessing := math.log(len(le))) and training_loss < guessing / 2:
+        fits_only_in_training = 2 * training_loss < math.log(len(le)) < 1.05 * best_loss
+        if fits_only_in_training and evaluate(model, validation or training, le).accuracy < 1.25 / len(le):
             warnings.warn(NO_BETTER_THAN_GUESSING, stacklevel=3)
         self.notify("on_training_completed", best_loss=best_loss, best_epoch=best_epoch, total_epochs=epoch + 1)
 

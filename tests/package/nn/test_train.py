@@ -170,7 +170,7 @@ def test_a_loss_that_is_not_finite_is_an_error_and_loads_no_older_weights(model)
 def test_stopping_before_batch_norm_has_caught_up_earns_a_warning():
     torch.manual_seed(0)
     faint = Dataset(signs().df.assign(I=lambda df: df.I / 200, Q=lambda df: df.Q / 200))
-    with pytest.warns(UserWarning, match="that of guessing"):
+    with pytest.warns(UserWarning, match="only guesses"):
         train(build_model("CLDNN", 8, 2), faint, faint, max_epochs=8, batch_size=np.int64(512))
 
 
