@@ -47,7 +47,8 @@ def draw_confusion(matrix: ArrayLike, labels: Sequence[Any], out: Path | str) ->
 def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], column: str, out: Path | str) -> None:
     """Write a PNG of each curve's accuracies, from 0 to 1, against its values of the column.
 
-    Finite numbers are joined by lines. Where any value is something else, each gets a place of its own on the axis.
+    Finite numbers are joined by lines. Where any value is something else, each gets a place of its own on the axis,
+    and a lone curve has bars.
     """
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
@@ -68,6 +69,8 @@ def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], c
         x = np.array(values if numeric else [places[str(value)] for value in values], float)
         style = MARKERS[(number + number // 10) % len(MARKERS)] + "-" * numeric  # the colours repeat after ten
         axes.plot(np.sort(x), np.asarray(accuracies)[x.argsort()], style, markersize=5, clip_on=False)
+        if not numeric and len(curves) == 1:
+            axes.bar(x, accuracies, 0.6, alpha=0.4)
     if not numeric:
         ticks, shown = _thinned(texts([*places]))
         axes.set_xticks(ticks, shown, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
