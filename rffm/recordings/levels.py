@@ -37,22 +37,27 @@ def measure(recording: Recording) -> Levels:
     else:
         starts = [block * (len(recording) - BLOCK_SAMPLES) // (BLOCKS - 1) for block in range(BLOCKS)]
         samples = np.concatenate([recording.read(start, BLOCK_SAMPLES) for start in starts])
-    values = samples.view(np.float32).astype(np.float64)
-    power = float(values @ values) / len(samples)
-    dc = abs(complex(samples.mean(dtype=np.complex128))) ** 2 / power if power else 0.0
-    return Levels(len(samples), power, dc, _clipped(values, recording.datatype.component))
+    wide = samples.astype(np.complex128)
+    # Not `@`, whose threads wait for each other a hundred times as long where a core is busy.
+    power = float(np.einsum("i,i", wide.view(np.float64), wide.view(np.float64))) / len(samples)
+    dc = abs(complex(wide.sum()) / len(samples)) ** 2 / power if power else 0.0
+    return Levels(len(samples), power, dc, _clipped(samples.view(np.float32), recording.datatype.component))
 
 
 def _clipped(values: np.ndarray, component: np.dtype) -> float:
-    low, high = values.min(), values.max()
-    at_limit = (values == low) | (values == high)
-    if component.kind != "f":  # within a step of full scale, or of 16 bits for wider types
-        full = np.abs(values) >= 1 - 2.0 ** (1 - min(8 * component.itemsize, 16))
-        if full.any():
-            return float((full[::2] | full[1::2]).mean())
+    low, high = float(values.min()), float(values.max())
+    full_scale = 1 - 2.0 ** (1 - min(8 * component.itemsize, 16))  # less a step, of 16 bits for wider types
+    if component.kind != "f" and max(-low, high) >= full_scale:
+        return _share(np.abs(values) >= full_scale)
     # Floats and 12-bit converters state no limit. One shows as a pile of values at both ends, far above those inside.
+    at_limit = (values == low) | (values == high)
+    if (pile := np.count_nonzero(at_limit)) <= 16 or not math.isclose(-low, high, rel_tol=0.02):
+        return 0.0
     inside = np.abs(values[~at_limit])
-    piled = at_limit.sum() > max(16, 2 * (inside > 0.95 * high).sum())
-    if piled and math.isclose(-low, high, rel_tol=0.02) and len(np.unique(inside)) > 32:
-        return float((at_limit[::2] | at_limit[1::2]).mean())
-    return 0.0
+    piled = pile > 2 * np.count_nonzero(inside > 0.95 * high) and len(np.unique(inside)) > 32
+    return _share(at_limit) if piled else 0.0
+
+
+def _share(flags: np.ndarray) -> float:
+    """Of the samples whose I or Q is flagged."""
+    return np.count_nonzero(flags.view(np.uint16)) / (len(flags) // 2)
