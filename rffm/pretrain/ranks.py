@@ -81,6 +81,12 @@ class Ranks:
         finally:
             self._agreed = False
 
+    def leave(self) -> None:
+        """End gloo's threads. One that is still freeing a tensor as Python exits would abort the process."""
+        with contextlib.suppress(ValueError):  # the program has destroyed all groups already
+            dist.destroy_process_group(self._gloo)
+        del self._gloo  # the last reference
+
     def _exchange(self, value: T, error: BaseException | None) -> list[T]:
         if self.size == 1:
             return [value]
@@ -120,20 +126,20 @@ def join_ranks() -> Ranks:
     """The ranks that torchrun has started, or those of a process group that already exists."""
     if not (dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1)):
         return Ranks()
-    group: Any
-    if dist.is_initialized():
-        store, group = dist.distributed_c10d._get_default_store(), dist.new_group(backend="gloo")
-    else:
-        try:
+    try:
+        if dist.is_initialized():
+            store = dist.distributed_c10d._get_default_store()
+        else:
             store, rank, size = next(dist.rendezvous("env://"))
             store = dist.PrefixStore(_attempt(dist.PrefixStore("rffm", store), rank, size), store)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        except (RuntimeError, ValueError) as error:
-            raise RffmError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from error
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-        group = dist.group.WORLD
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        ranks = Ranks(dist.new_group(backend="gloo"))  # not the default one, which torch's modules keep alive
+    except (RuntimeError, ValueError) as error:
+        raise RffmError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from error
+    atexit.register(ranks.leave)
     share_verdicts(store)
-    return Ranks(group)
+    return ranks
 
 
 def _attempt(store: "dist.Store", rank: int, size: int) -> str:

@@ -14,7 +14,7 @@ def test_auto_takes_the_cpp_on_a_cpu():
 def test_auto_leaves_small_tensors_to_torch():
     def by_kernel(size, backend):
         x = torch.ones(size, requires_grad=True)
-        return "rffm" in ops.swiglu(x, x, backend).grad_fn.name()
+        return "rffm" in type(ops.swiglu(x, x, backend).grad_fn).__name__
 
     assert (by_kernel(8, "auto"), by_kernel(1 << 20, "auto"), by_kernel(8, "cpu")) == (False, True, True)
 

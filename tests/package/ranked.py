@@ -8,6 +8,7 @@ import json
 import math
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,3 +84,14 @@ def command(rank, arguments, fault="none", faulty=1):
     """With a fault on one rank before step 5. `{rank}` in an argument is the rank."""
     with before_step(5, FAULTS[fault if rank == faulty else "none"]):
         rffm_main(*(argument.replace("{rank}", str(rank)) for argument in arguments))
+
+
+def leaving_ends_the_threads(_):
+    def threads():
+        return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")].count("pt_gloo_runloop\n")
+
+    ranks, default_group = join_ranks(), torch.distributed.group.WORLD  # kept alive, as torch's own modules do
+    assert ranks.gather(ranks.rank) == list(range(default_group.size()))
+    before = threads()
+    ranks.leave()
+    assert threads() < before

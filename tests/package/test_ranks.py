@@ -34,6 +34,12 @@ def test_ranks_give_the_step_of_one_process_on_the_joined_batch(tmp_path):
     assert codes == [0, 0], logs
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_thread_that_could_abort_the_exit_is_left(tmp_path):
+    codes, logs = on_ranks(2, tmp_path, ranked.leaving_ends_the_threads)
+    assert codes == [0, 0], logs
+
+
 def test_a_run_goes_on_with_other_ranks_and_only_the_first_needs_its_folder(tmp_path, data, alone):
     command, store = arguments(tmp_path / "run-{rank}", data, **STEADY), new_store()
     codes, logs = on_ranks(2, tmp_path, ranked.command, command, "signal", store=store)
