@@ -36,7 +36,12 @@ CASES = {
     "synth": Case(SYNTH + " --count {half} --out new", "generate", (20, 6000, 60_000), "examples"),
     "pretrain": Case("pretrain long-6000.cs16 --out new --set train.steps={}", "step", STEPS, "steps"),
     "report": Case("report run", "start"),
+    "replay": Case("replay diverged", "step"),
+    "doctor": Case("doctor --config mini", "step"),
     "finetune": Case("finetune run labelled-20 --out new --set train.steps={}", "learn", STEPS, "steps"),
+    "train-classifier": Case(
+        "train-classifier cldnn labelled-20 --out new --set train.steps={}", "cldnn", STEPS, "steps"
+    ),
     "evaluate": Case("evaluate model.safetensors labelled-{} --out new", "infer", WINDOWS, "windows"),
     "predict": Case("predict model.safetensors long-{}.cs16 --out new", "infer", WINDOWS, "windows"),
     "embed": Case(f"embed run long-{{}}.cs16 --window {WINDOW} --out new", "infer", WINDOWS, "windows"),
@@ -44,13 +49,13 @@ CASES = {
 }
 
 
-def run(arguments: str, folder: Path) -> dict[str, float]:
+def run(arguments: str, folder: Path, fails: bool = False) -> dict[str, float]:
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")])}
     command, started = [sys.executable, "-m", *shlex.split(arguments)], time.perf_counter()
     with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL) as child:
         _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"{arguments} failed")
+    if bool(status) != fails:
+        raise SystemExit(f"{arguments} ended with status {status}")
     return {"seconds": time.perf_counter() - started, "megabytes": usage.ru_maxrss * 1024 / 1e6}
 
 
@@ -66,7 +71,9 @@ def write_inputs(folder: Path) -> None:
         noise[: 2 * WINDOW * count].tofile(folder / f"long-{count}.cs16")
         run(f"rffm {SYNTH} --count {count // 2} --out labelled-{count}", folder)
     run("rffm pretrain --out run --set train.steps=2", folder)
+    run("rffm pretrain --out diverged --set optimizer.learning_rate=1e30", folder, fails=True)
     run("rffm finetune run labelled-20 --out model.safetensors --set train.steps=2", folder)
+    run("rffm train-classifier cldnn labelled-20 --out cldnn.safetensors --set train.steps=2", folder)
 
 
 def main(
@@ -83,7 +90,7 @@ def main(
                 ours, floor = run(f"rffm {command}", folder), run(f"bench.floors {case.floor} {size}", folder)
                 results.append({"command": name, "size": size, "unit": case.unit, "rffm": ours, "floor": floor})
                 figures = ("{seconds:6.2f} s {megabytes:6,.0f} MB".format(**side) for side in (ours, floor))
-                print(f"{name:<9}{size:>7,} {case.unit:<9}", " beside ".join(figures), flush=True)
+                print(f"{name:<17}{size:>7,} {case.unit:<9}", " beside ".join(figures), flush=True)
 
     from bench.harness import CPU, save
 

@@ -43,17 +43,21 @@ def step(steps: int) -> None:
         take(batch)
 
 
-def learn(steps: int) -> None:
+def learn(steps: int, path: str = "model.safetensors") -> None:
     import torch
 
     from rffm.apply import load_classifier
 
-    model, x = load_classifier("model.safetensors").train(), torch.randn(24, 1, 2, WINDOW)
+    model, x = load_classifier(path).train(), torch.randn(24, 1, 2, WINDOW)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(steps):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), torch.arange(24) % 2).backward()
         optimizer.step()
+
+
+def cldnn(steps: int) -> None:
+    learn(steps, "cldnn.safetensors")
 
 
 def infer(windows: int) -> None:
