@@ -29,11 +29,13 @@ class PatchBatch:
     metadata_mask: Tensor  # (B, 3) bool, True where known
     patches: Tensor  # (B, N, 2P) float: I0, Q0, I1, Q1, ...
     element_mask: Tensor  # (B, N, 2P) bool, True where valid
-    tokens: InitVar[list[int] | None] = None  # each example's valid tokens, from a builder that already knows them
+    # From a builder that knows them on the host: each example's valid tokens, and its valid samples.
+    tokens: InitVar[list[int] | None] = None
+    samples: InitVar[list[int] | None] = None
 
-    def __post_init__(self, tokens: list[int] | None) -> None:
+    def __post_init__(self, tokens: list[int] | None, samples: list[int] | None) -> None:
         self._check()
-        self._record(tokens or self.token_mask.sum(1).tolist())
+        self._record(tokens or self.token_mask.sum(1).tolist(), samples)
 
     def __len__(self) -> int:
         return self.patches.shape[0]
@@ -42,6 +44,11 @@ class PatchBatch:
     def valid_tokens(self) -> int:
         self._count()
         return sum(self._lengths)
+
+    @property
+    def valid_samples(self) -> int:
+        self._count()
+        return int(self.element_mask.count_nonzero()) // 2 if self._samples is None else sum(self._samples)
 
     @property
     def capacity(self) -> int:
@@ -85,17 +92,17 @@ class PatchBatch:
         derived = copy.copy(self)
         for name in TENSORS:
             setattr(derived, name, convert(getattr(self, name)))
-        derived._record(self._lengths[rows])
+        derived._record(self._lengths[rows], self._samples and self._samples[rows])
         return derived
 
     def _count(self) -> None:
         if self._counted != self._masks():
             self._record(self.token_mask.sum(1).tolist())
 
-    def _record(self, lengths: list[int]) -> None:
+    def _record(self, lengths: list[int], samples: list[int] | None = None) -> None:
         positions = len(lengths) * (PREFIX_LENGTH + self.patches.shape[1])
         stride = math.ceil(positions / CAPACITIES)
-        self._lengths, self._counted = lengths, self._masks()
+        self._lengths, self._samples, self._counted = lengths, samples, self._masks()
         self._capacity = min(positions, max(1, math.ceil(sum(lengths) / stride)) * stride)
 
     def _masks(self) -> list[tuple[int, int]]:

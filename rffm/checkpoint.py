@@ -15,12 +15,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rffm.config import Config, validate
+from rffm.config.loading import merged
 from rffm.errors import DamagedError, RffmError
 from rffm.files import atomically
 from rffm.models import CausalPatchModel
 from rffm.objectives import Task, build_task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What format 1 did, for each later setting and card field whose default does otherwise. A resumed run keeps these.
+FORMAT_1: dict[str, Any] = {
+    "config": {
+        "data": {},
+    },
+    "classifier": {},
+}
 
 
 def write_stored(path: str | Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
@@ -34,7 +42,7 @@ def write_stored(path: str | Path, tensors: Mapping[str, Tensor], header: Mappin
 
 
 def read_stored(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The header and the tensors, on the CPU."""
+    """Return the header, in the current format, and the tensors, on the CPU."""
     try:
         Path(path).open("rb").close()  # a file that is out of reach is not damaged
         with safe_open(path, "pt") as file:
@@ -50,7 +58,7 @@ def read_stored(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise RffmError(f"{path} could not be read: {error.strerror or error}") from error
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{path} is damaged, or no whole rffm checkpoint: {error}") from error
-    return header, tensors
+    return merged({key: FORMAT_1[key] for key in FORMAT_1.keys() & header.keys()}, header), tensors
 
 
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:

@@ -33,7 +33,7 @@ class Runtime(NamedTuple):
         # The compiler needs Triton on a GPU. On a CPU it takes minutes, and gains little.
         worth_compiling = on_gpu and choose_backend("auto", device).backend == "triton" and not config.model.recompute
         compile = worth_compiling if config.compile == "auto" else config.compile
-        return cls(device, dtype_of(config, device), compile, *choice, config)
+        return cls(device, dtype_of(config.precision, device), compile, *choice, config)
 
     def describe(self) -> dict[str, str]:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
@@ -61,9 +61,9 @@ def sizes_of(config: Config) -> Sizes:
     )
 
 
-def dtype_of(config: Machine, device: torch.device) -> torch.dtype:
+def dtype_of(precision: str, device: torch.device) -> torch.dtype:
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
+    bf16 = precision == "bf16" or (precision == "auto" and has_bf16)
     return torch.bfloat16 if bf16 else torch.float32
 
 

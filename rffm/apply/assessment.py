@@ -38,7 +38,7 @@ def assess(
     df = data.df.assign(**{classifier.card.label_name: data.df[le.label_name].map(known)})
     for column in columns:  # now, and not after an hour
         column_of(df, column)
-    return evaluate(classifier, Dataset(df), classifier.encoder)
+    return evaluate(classifier, Dataset(df), classifier.encoder, batch_size=None)
 
 
 def as_text(evaluation: Evaluation, columns: Iterable[str]) -> str:

@@ -35,6 +35,8 @@ class Card(Section):
 class Classifier(Model):
     """It takes raw examples of any gain. On a pretrained backbone, `freeze()` makes it a linear probe."""
 
+    precision = "auto"
+
     def __init__(self, card: Card, backend: str = "auto") -> None:
         super().__init__(card.input_samples, len(card.labels))
         self.card, self.encoder = card, Encoder(card.labels, card.label_name)

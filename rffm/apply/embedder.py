@@ -16,6 +16,8 @@ class Embedder(Model):
     It gives the model no metadata, so a vector depends on the samples alone.
     """
 
+    precision = "auto"
+
     def __init__(self, model: CausalPatchModel, input_samples: int) -> None:
         super().__init__(input_samples, 2 * model.width)
         if model.max_positions and input_samples > (most := (model.max_positions - PREFIX_LENGTH) * model.patch_size):

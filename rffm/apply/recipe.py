@@ -38,7 +38,7 @@ class Recipe(StandardTrainingStrategy):
         self.steps = max(FEWEST_STEPS, FEWEST_PASSES * examples // size) if steps == "auto" else steps
         self.config, self._taken, self._round = config, 0, math.ceil(self.steps / ROUNDS)
         self._device = device_of(config)
-        self._bf16 = dtype_of(config, self._device) == torch.bfloat16
+        self._bf16 = dtype_of(config.precision, self._device) == torch.bfloat16
         rounds = math.ceil(self.steps / self._round)
         super().__init__(rate, rounds, batch_size=size, gpu=self._device.type == "cuda", seed=config.seed)
 

@@ -19,32 +19,44 @@ def save_classifier(classifier: Classifier, path: str | Path) -> None:
     write_stored(path, classifier.state_dict(), {"classifier": classifier.card.model_dump()})
 
 
-def load_classifier(path: str | Path, device: str = "auto", backend: str = "auto") -> Classifier:
-    """In eval mode."""
-    if not isinstance(model := load_model(path, device, backend), Classifier):
+def load_classifier(
+    path: str | Path, device: str = "auto", backend: str = "auto", precision: str = "auto"
+) -> Classifier:
+    """Return a stored classifier, in eval mode. `precision` is that of its `outputs`, predictions and evaluation."""
+    if not isinstance(model := load_model(path, device, backend, precision), Classifier):
         raise RffmError(f"{path} is a pretraining run, and has no labels yet. Make a classifier with `rffm finetune`")
     return model
 
 
-def load_embedder(path: str | Path, window: int | None = None, device: str = "auto", backend: str = "auto") -> Embedder:
-    """From a run, a checkpoint or a fine-tuned classifier. The window is by default the one that it was trained on."""
-    model = load_model(path, device, backend)
+def load_embedder(
+    path: str | Path, window: int | None = None, device: str = "auto", backend: str = "auto", precision: str = "auto"
+) -> Embedder:
+    """Return the embedder of a run, a checkpoint or a fine-tuned classifier, by default with its training window."""
+    model = load_model(path, device, backend, precision)
     embedder = model.front if isinstance(model, Classifier) else model
     if not isinstance(embedder, Embedder):
-        raise RffmError(f"{path} is from `rffm train-classifier`, and has no pretrained backbone to give vectors")
-    return embedder if window is None else Embedder(embedder.model, window).eval()
+        raise RffmError(f"{path} is from `rffm train-classifier`, and has no pretrained backbone to give embeddings")
+    embedder = embedder if window is None else Embedder(embedder.model, window).eval()
+    embedder.precision = precision
+    return embedder
 
 
-def load_model(path: str | Path, device: str = "auto", backend: str = "auto") -> Classifier | Embedder:
-    """Whichever the path holds. A run or a checkpoint gives an embedder."""
+def load_model(
+    path: str | Path, device: str = "auto", backend: str = "auto", precision: str = "auto"
+) -> Classifier | Embedder:
+    """Return whichever the path holds. A run or a checkpoint gives an embedder."""
+    machine = validate({"device": str(device), "backend": backend, "precision": precision})
     header, tensors = open_checkpoint(path) if Path(path).is_dir() else read_stored(path)
+    model: Classifier | Embedder
     if "classifier" in header:
-        runtime = Runtime.of(validate({"device": str(device), "backend": backend}))
-        return _classifier(path, header["classifier"], tensors, backend).to(runtime.device).eval()
-    if "config" not in header:
+        model = _classifier(path, header["classifier"], tensors, backend).to(Runtime.of(machine).device)
+    elif "config" in header:
+        checkpoint = Checkpoint(header, tensors)
+        model = Embedder(load_pretrained(checkpoint, device, backend), checkpoint.config.window)
+    else:
         raise RffmError(f"{path} is an rffm file, but neither a classifier nor a checkpoint")
-    checkpoint = Checkpoint(header, tensors)
-    return Embedder(load_pretrained(checkpoint, device, backend), checkpoint.config.window).eval()
+    model.precision = precision
+    return model.eval()
 
 
 def _classifier(path: str | Path, card: Any, weights: dict[str, Tensor], backend: str) -> Classifier:

@@ -43,7 +43,7 @@ def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, 
         for part in reversed(key.split(".")):
             value = {part: value}
         _anchor_paths(value, Path.cwd())
-        settings = _merge(settings, value)
+        settings = merged(settings, value)
     return settings
 
 
@@ -101,7 +101,7 @@ def _read(source: str | Path, folder: Path, children: tuple[Path, ...], most_byt
         raise ConfigError(f"{path}: extends: must be one preset or file")
     if path.resolve() in children or len(children) >= MAX_DEPTH:
         raise ConfigError(f"{path}: extends: the files form a circle, or a chain of more than {MAX_DEPTH}")
-    return _merge(_read(parent, path.parent, (*children, path.resolve())), settings)
+    return merged(_read(parent, path.parent, (*children, path.resolve())), settings)
 
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
@@ -117,9 +117,10 @@ def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
             data[key] = list(map(anchor, data[key]))
 
 
-def _merge(base: Any, change: Any) -> Any:
+def merged(base: Any, change: Any) -> Any:
+    """Return `base` with the values of `change`, section by section."""
     if isinstance(base, dict) and isinstance(change, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in change.items()}
+        return base | {key: merged(base.get(key), value) for key, value in change.items()}
     return change
 
 

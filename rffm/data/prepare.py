@@ -52,7 +52,7 @@ def scaled_batch(
     known = ~np.isnan(hertz)
     tokens = (known.sum(1) + -(-lengths.astype(np.int64) // patch_size)).tolist()
     scaled = prepare_patches(patches, counts, remove_carrier, backend)
-    return PatchBatch(_to(hertz, device), _to(known, device), scaled, mask, tokens)
+    return PatchBatch(_to(hertz, device), _to(known, device), scaled, mask, tokens, lengths.tolist())
 
 
 def _on_host(values: Tensor | ArrayLike) -> np.ndarray:

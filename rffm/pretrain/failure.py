@@ -12,9 +12,9 @@ from rffm.batch import TENSORS, PatchBatch
 from rffm.checkpoint import checkpoints, read_stored, step_of, whole, write_stored
 from rffm.config.loading import load_written
 from rffm.data import Batches, open_data, with_paths
+from rffm.display import Display
 from rffm.errors import NonFiniteError, RffmError
 from rffm.files import unused
-from rffm.pretrain.display import Display
 from rffm.pretrain.folder import SETTINGS, write_settings, write_text
 from rffm.pretrain.identity import Data
 from rffm.pretrain.ranks import Ranks, join_ranks
@@ -85,9 +85,9 @@ def _catch_up(trainer: Trainer, step: int, digest: str, quiet: bool) -> None:
     if Data.of(training, held_out).digest != digest:
         raise RffmError("the recordings are not those that the run had, so its steps cannot be taken again")
     steps = range(trainer.done + 1, step + 1)
-    with Display(step, quiet) as display, contextlib.closing(trainer.batches(training, steps)) as batches:
+    with Display(step, quiet=quiet) as display, contextlib.closing(trainer.batches(training, steps)) as batches:
         for number, batch in zip(steps, batches, strict=True):
-            display.trained(number, trainer.advance(batch).loss, None)
+            display.show(number, f"loss {trainer.advance(batch).loss:.4f}")
 
 
 def _rows(tensors: dict[str, torch.Tensor], ranks: Ranks) -> PatchBatch | None:

@@ -6,9 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from rffm.checkpoint import Checkpoint, checkpoint_path, checkpoints, read_stored, step_of, write_stored
+from rffm.display import Display
 from rffm.errors import DamagedError, RffmError
 from rffm.files import sync
-from rffm.pretrain.display import Display
 from rffm.pretrain.folder import locked, set_aside, take_over
 from rffm.pretrain.identity import Data
 from rffm.pretrain.metrics import Metrics, wants_tensorboard

@@ -18,6 +18,10 @@ class Rates(NamedTuple):
     samples_per_second: float
     flops_per_second: float
 
+    def __str__(self) -> str:
+        rates = zip(self[1:], ("tokens", "samples", "FLOP"), strict=True)
+        return "  ".join(f"{_short(rate)} {unit}/s" for rate, unit in rates)
+
 
 class Reading(NamedTuple):
     seconds: float
@@ -60,3 +64,11 @@ class Meter:
     def _read(self) -> Reading:
         counts = self._trainer.ranks.gather((self._tokens, int(self._elements) / 2, self._flops))
         return Reading(time.perf_counter(), (self._trainer.done, *map(sum, zip(*counts, strict=True))))
+
+
+def _short(value: float) -> str:
+    for prefix in "", "k", "M", "G", "T":
+        if value < 999.5:
+            return f"{value:.3g}{prefix}"
+        value /= 1000
+    return f"{value:.3g}P"

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from rffm.checkpoint import checkpoint_path
 from rffm.config import Config
 from rffm.data import open_data, with_paths
+from rffm.display import Display
 from rffm.errors import Interrupted, LostRankError, NonFiniteError, RecordingError
 from rffm.objectives import Task
 from rffm.optim import StepResult
-from rffm.pretrain.display import Display
 from rffm.pretrain.failure import leave_artifact
 from rffm.pretrain.folder import refuse_if_live
 from rffm.pretrain.identity import Data, refuse_unlike_ranks
@@ -49,7 +49,7 @@ def pretrain(
     config = with_paths(config, [data] if isinstance(data, str | Path) else data)  # so that the run records them
     ranks = join_ranks()
     with contextlib.closing(Signals()) as signals, ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
-        run = Run(config, Path(out), ranks, Display(config.train.steps, quiet or ranks.rank > 0), signals)
+        run = Run(config, Path(out), ranks, Display(config.train.steps, quiet=quiet or ranks.rank > 0), signals)
         with contextlib.ExitStack() as cleanup:
             run.begin(cleanup, [allow] if isinstance(allow, str) else allow)
             return run.complete()
@@ -120,7 +120,9 @@ class Run:
         finally:  # if a rank is lost just here, the step is saved, and so needs its row
             if logs and self.keeper:
                 self.keeper.metrics.log(row)
-        self.display.trained(number, result.loss, meter.overall)
+        self.display.show(
+            number, f"loss {result.loss:.4f}  {meter.overall or ''}", always=number in (1, self.train.steps)
+        )
 
     def _validate_if_due(self) -> None:
         number = self.trainer.done

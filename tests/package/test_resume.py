@@ -198,7 +198,7 @@ def test_stored_files_keep_their_contents_and_notice_any_change(tmp_path):
     tensors["tied"] = tensors["flag"]
     write_stored(path := tmp_path / "new" / "a.safetensors", tensors, {"classes": ("AM", "FM"), 1: 2})
     header, found = read_stored(path)
-    assert header == {"classes": ["AM", "FM"], "1": 2, "format": 1}
+    assert header == {"classes": ["AM", "FM"], "1": 2, "format": 2}
     torch.testing.assert_close(found, tensors)
     with pytest.raises(rffm.RffmError, match="no checkpoint of a pretraining run"):
         rffm.load_pretrained(path)

@@ -1,5 +1,6 @@
 """One pass of inference, and every figure that follows from it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,8 @@ from rffm.data.columns import RAILS, column_of
 from rffm.data.dataset import Dataset, Mask
 from rffm.data.encoder import Encoder
 from rffm.errors import ArgumentError, NonFiniteError, check_count
+from rffm.nn.inference import examples_at_once, infer
 from rffm.nn.model import Model
-
-SAMPLES_AT_ONCE = 1 << 17  # small batches are read and scored several at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,22 +63,23 @@ class Evaluation:
         return f"Evaluation(accuracy {self.accuracy:.4f}, loss {self.loss:.4f}, {len(self.labels):,} examples)"
 
 
-def evaluate(model: Model, data: Dataset, le: Encoder, batch_size: int = 512, mask: Mask | None = None) -> Evaluation:
-    """`le` is the model's encoder, and may have classes that the data lacks. The model is left in eval mode."""
-    check_count("batch_size", batch_size)
+def evaluate(
+    model: Model, data: Dataset, le: Encoder, batch_size: int | None = 512, mask: Mask | None = None
+) -> Evaluation:
+    """`le` is the model's encoder, and may have classes that the data lacks. The model is left in eval mode.
+
+    `batch_size` is an upper limit. With None, batches are as large as suits the device.
+    """
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
     check_fit(model, data, le)
     data = data if mask is None else data.select(data.positions(mask))
     labels = data.labels(le)
     predictions, ranks, losses = np.empty_like(labels), np.empty_like(labels), np.empty(len(labels))
-    step = batch_size * max(1, SAMPLES_AT_ONCE // (batch_size * model.input_samples))
-    for first in range(0, len(labels), step):
-        rows = slice(first, first + step)
-        logits = torch.cat([_outputs(model, x) for x in data.signals(rows).split(int(batch_size))]).double()
-        if not (finite := logits.isfinite().all(1).numpy()).all():
-            raise NonFiniteError("forward", f"the outputs for the example with index {data.df.index[rows][~finite][0]}")
+    for rows, logits in outputs_on(model, data, batch_size):
         y, order = torch.from_numpy(labels[rows]), logits.argsort(dim=1, descending=True, stable=True)
         predictions[rows], ranks[rows] = order[:, 0].numpy(), (order == y[:, None]).nonzero()[:, 1].numpy()
-        losses[rows] = torch.nn.functional.cross_entropy(logits, y, reduction="none").numpy()
+        losses[rows] = torch.nn.functional.cross_entropy(logits.double(), y, reduction="none").numpy()
     return Evaluation(data.df.drop(columns=RAILS), le, labels, predictions, ranks, losses)
 
 
@@ -96,12 +97,17 @@ def check_fit(model: Model, data: Dataset, le: Encoder) -> None:
         )
 
 
-def _outputs(model: Model, x: Tensor) -> Tensor:
-    if (logits := model.outputs(x)).shape != (len(x), model.n_classes):
-        raise ArgumentError(
-            f"the model gave shape {tuple(logits.shape)} for {len(x)} examples of {model.n_classes} classes"
-        )
-    return logits
+def outputs_on(model: Model, data: Dataset, batch_size: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the rows of each batch and the model's outputs for them, which are finite."""
+    size = min(int(batch_size or len(data)), examples_at_once(model))
+    parts = (slice(first, min(first + size, len(data))) for first in range(0, len(data), size))
+    for rows, outputs in infer(model, ((rows, data.signals(rows)) for rows in parts)):
+        if outputs.shape != (count := rows.stop - rows.start, model.n_classes):
+            found = tuple(outputs.shape)
+            raise ArgumentError(f"the model gave shape {found} for {count} examples of {model.n_classes} classes")
+        if not (finite := outputs.isfinite().all(1).numpy()).all():
+            raise NonFiniteError("forward", f"the outputs for the example with index {data.df.index[rows][~finite][0]}")
+        yield rows, outputs
 
 
 def check_k(k: int, le: Encoder) -> None:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from rffm.errors import InputError, NonFiniteError, WeightsError, check_count
+from rffm.nn.inference import examples_at_once, infer
 from rffm.nn.model.weights import File, load_weights, save_weights
-
-VALUES_AT_ONCE = 1 << 18  # of the input, in `outputs`: 1,024 examples of 128 samples
 
 
 class Model(nn.Module):
@@ -18,6 +17,10 @@ class Model(nn.Module):
     A subclass makes its layers and defines `forward`. For transfer learning it defines `_freeze`, which turns off the
     gradients of the layers to keep.
     """
+
+    precision = (
+        "float32"  # of `outputs`, `predict` and evaluation: float32, bf16, or auto for bf16 on a GPU that has it
+    )
 
     def __init__(self, input_samples: int, n_classes: int) -> None:
         super().__init__()
@@ -72,17 +75,11 @@ class Model(nn.Module):
             norm.eval()
         return self
 
-    @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
-        """Logits on the CPU, without gradients, for a batch of any size, type and device. It sets eval mode."""
-        if any(module.training for module in self.modules()):  # setting it again would slow a single example
-            self.eval()
-        x, like = torch.as_tensor(x), next(self.parameters(), torch.empty(0))
-        dtype = x.dtype if x.is_complex() else like.dtype
-        examples = max(1, VALUES_AT_ONCE // max(1, x.shape[1:].numel()))
-        if x.dim() < 2 or len(x) <= examples:
-            return self(x.to(like.device, dtype)).cpu()
-        return torch.cat([self(part.to(like.device, dtype)).cpu() for part in x.split(examples)])
+        """Return logits on the CPU, without gradients, for a batch of any size, dtype and device. It sets eval mode."""
+        x = torch.as_tensor(x)
+        parts = x.split(examples_at_once(self)) if x.dim() > 1 else [x]
+        return torch.cat([outputs for _, outputs in infer(self, enumerate(parts))])
 
     def predict(self, x: Tensor) -> Tensor:
         """The index of each example's largest output."""

@@ -1,44 +1,26 @@
 """Progress as a live bar on a terminal, and as plain lines in a pipe."""
 
-import time
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
+from rffm.display import Display
 from rffm.nn.train.printing_training_listener import PrintingTrainingListener
-
-SECONDS_BETWEEN_LINES = 30  # within an epoch, in a pipe
 
 
 class ProgressTrainingListener(PrintingTrainingListener):
     """The printed lines, and between them how far the epoch has come."""
 
     def __init__(self) -> None:
-        self._bar: Progress | None = None
-        self._last_line = 0.0
+        self._display: Display | None = None
 
     def on_batch_completed(self, examples: int, total: int, epoch: int) -> None:
-        if self._bar is None:
-            console, columns = (
-                Console(),
-                (f"{self.period} {epoch}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
-            )
-            self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_interactive)
-            self._task, self._last_line = self._bar.add_task("", total=total), time.monotonic()
-            self._bar.start()
-        self._bar.update(self._task, completed=examples)
-        if self._bar.disable and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            print(f"{self.period} {epoch}: {examples:,} of {total:,} examples", flush=True)
+        if self._display is None:
+            self._display = Display(total, f"{self.period} {epoch}: example")
+            self._display.start()
+        self._display.show(examples)
 
     def on_epoch_completed(self, mean_loss: float, epoch: int) -> None:
-        self._close()
+        self.on_training_interrupted()
         super().on_epoch_completed(mean_loss, epoch)
 
     def on_training_interrupted(self) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        if self._bar is not None and not self._bar.disable:  # stopping a disabled bar prints an empty line
-            self._bar.stop()
-        self._bar = None
+        if self._display is not None:
+            self._display.stop()
+        self._display = None

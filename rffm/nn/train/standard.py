@@ -15,6 +15,7 @@ from rffm.errors import ArgumentError, NonFiniteError, check_count, check_seed, 
 from rffm.nn.eval.evaluation import check_fit, evaluate
 from rffm.nn.model import Model
 from rffm.nn.train.base import TrainingStrategy
+from rffm.transfers import upload
 
 STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 NO_BETTER_THAN_GUESSING = (
@@ -119,18 +120,14 @@ class StandardTrainingStrategy(TrainingStrategy):
         like, total = next(model.parameters()), self.epoch_size(data)
         summed, examples = torch.zeros((), dtype=torch.float64, device=like.device), 0
         for step, (x, y) in enumerate(self.batches(data, le), 1):
-            summed += len(y) * self.learn(model, optimizer, _send(x, like.device).to(like.dtype), _send(y, like.device))
+            summed += len(y) * self.learn(
+                model, optimizer, upload(x, like.device).to(like.dtype), upload(y, like.device)
+            )
             examples += len(y)
             if step % STEPS_BETWEEN_CHECKS == 0:
                 _finite(summed, epoch)
             self.notify("on_batch_completed", examples=examples, total=total, epoch=epoch)
         return _finite(summed, epoch) / examples
-
-
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from pinned memory does not wait for the GPU's queue."""
-    pinned = tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
-    return pinned.to(device, non_blocking=True)
 
 
 def _finite(loss: Tensor, epoch: int) -> float:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import rffm
 from bench.classifier_peer import PEERS
-from rffm.nn.model import CLDNN, CNN, Model, base, build_model
+from rffm.nn.model import CLDNN, CNN, Model, build_model
 
 each_model = pytest.mark.parametrize("name", PEERS)
 
@@ -132,7 +132,7 @@ def test_outputs_are_in_eval_mode_without_gradients_from_any_type(kind):
 def test_outputs_take_a_large_batch_in_parts(monkeypatch):
     model, x, sizes = Own(8, 3).eval(), examples(10), []
     expected = model(x)
-    monkeypatch.setattr(base, "VALUES_AT_ONCE", 4 * 16)
+    monkeypatch.setattr("rffm.nn.inference.CPU_SAMPLES", 2 * 16)
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     assert_close(model.outputs(x), expected)
     assert sizes == [4, 4, 2]

@@ -219,11 +219,11 @@ def test_the_printing_listener(model, capsys):
 
 
 def test_progress_in_a_pipe_is_plain_lines(model, capsys, monkeypatch):
-    monkeypatch.setattr("rffm.nn.train.progress_training_listener.SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("rffm.display.SECONDS_BETWEEN_LINES", -1)
     calls = train(model, listeners=[ProgressTrainingListener()], max_epochs=1, batch_size=20)
     assert capsys.readouterr().out.splitlines() == [
-        "epoch 0: 20 of 32 examples",
-        "epoch 0: 32 of 32 examples",
+        "epoch 0: example 20/32",
+        "epoch 0: example 32/32  0:00:00 left",
         f"epoch 0: training loss {calls[0][2]:.3f}",
         f"epoch 0: validation loss {calls[1][2]:.3f}",
         f"trained for 1 epoch, and kept epoch 0, with loss {calls[1][2]:.3f}",
