@@ -26,7 +26,7 @@ def synth(
         raise RffmError(f"--snr takes numbers with commas between them, such as -10,0,10, not {snr!r}") from error
 
     from rffm.config.impairments import CHANNEL, Impairments
-    from rffm.signals.labelled import write_labelled
+    from rffm.data.generated import write_labelled
 
     names = [name.strip() for name in classes.split(",")]
     written = write_labelled(out, names, snrs, count, length, seed, CHANNEL if channel else Impairments())

@@ -1,17 +1,49 @@
-"""Generated signals as a Dataset."""
+"""Generated signals with labels: as a Dataset, or as a folder of SigMF recordings."""
 
-from collections.abc import Sequence
+import hashlib
+import itertools
+import json
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 
 from rffm.config.impairments import CHANNEL, Impairments
 from rffm.data.columns import MODULATION, SNR
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.errors import ArgumentError, check_count
-from rffm.signals import RADIOML_2016
-from rffm.signals.labelled import Recipe
+from rffm.errors import ArgumentError, RffmError, check_count
+from rffm.files import new_folder
+from rffm.signals.generation import generate
+from rffm.signals.modulations import DISTINCT, RADIOML_2016, RADIOML_2018, look_up
+
+GROUPS = {"all": DISTINCT, "radioml2016": RADIOML_2016, "radioml2018": RADIOML_2018}
+FEWEST_FILES = 10  # so that whole recordings can be held out
+FILE_EXAMPLES = 20_000  # keeps a file's metadata to a few MB
+BATCH_SAMPLES = 2**22
+SAMPLE_BYTES = 8
+
+
+class Recipe:
+    """Numbered examples of each class at each SNR. A name in `classes` may also be one of GROUPS."""
+
+    def __init__(
+        self, classes: Sequence[str], snrs: Sequence[float], length: int, seed: int, channel: Impairments
+    ) -> None:
+        self.names = list(dict.fromkeys(name for entry in classes for name in GROUPS.get(entry, [entry])))
+        look_up(self.names)
+        self._length, self._seed, self._channels = length, seed, {snr: _with_noise(channel, snr) for snr in snrs}
+        self.pairs = list(itertools.product(self.names, self._channels))
+
+    def examples(self, name: str, snr: float, indices: torch.Tensor) -> Iterator[np.ndarray]:
+        """In batches of shape (B, length), complex64."""
+        for seeds in (indices + _first_seed(self._seed, name, snr)).split(max(1, BATCH_SAMPLES // self._length)):
+            yield generate(seeds, self._length, [name], self._channels[snr]).samples.numpy()
 
 
 def generate_dataset(
@@ -37,3 +69,61 @@ def generate_dataset(
     names, levels = (np.repeat(values, count) for values in zip(*recipe.pairs, strict=True))
     data = Dataset.from_numpy(x.reshape(-1, 2, length), **{MODULATION: names, SNR: levels})
     return data, Encoder(recipe.names, MODULATION)
+
+
+def write_labelled(
+    out: Path, classes: Sequence[str], snrs: Sequence[float], count: int, length: int, seed: int, channel: Impairments
+) -> int:
+    """Write `count` examples of each class at each SNR, and return their number. Every file holds every pair alike."""
+    recipe = Recipe(classes, snrs, length, seed, channel)
+    pairs = len(recipe.pairs)
+    per_file = max(1, min(count // FEWEST_FILES, FILE_EXAMPLES // pairs))
+    with new_folder(out) as folder:
+        if (size := pairs * count * length * SAMPLE_BYTES) > (free := shutil.disk_usage(folder).free):
+            raise RffmError(f"the examples need {size / 1e9:,.1f} GB and {out} has room for {free / 1e9:,.1f} GB")
+        for number, first in enumerate(range(0, count, per_file)):
+            indices = torch.arange(first, min(first + per_file, count))
+            labels: list[tuple[str, float]] = []
+            with (folder / f"synth-{number:05}.sigmf-data").open("xb") as file:
+                for name, snr in recipe.pairs:
+                    file.writelines(x.astype("<c8", copy=False).tobytes() for x in recipe.examples(name, snr, indices))
+                    labels += [(name, snr)] * len(indices)
+            with (folder / f"synth-{number:05}.sigmf-meta").open("x") as text:
+                json.dump(_metadata(labels, length, recipe.names, seed, channel), text, indent=1)
+    return pairs * count
+
+
+def _with_noise(channel: Impairments, snr: float) -> Impairments:
+    try:
+        return Impairments.model_validate(dict(channel) | {"snr_db": None if snr == math.inf else snr})
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise RffmError(f"an SNR of {snr:g} dB is not possible: {cause}") from error
+
+
+def _first_seed(seed: int, name: str, snr: float) -> int:
+    """Hashed, so that sets written with neighbouring seeds share no example."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {name} {float(snr)}".encode(), digest_size=8).digest()) >> 2
+
+
+def _metadata(
+    labels: list[tuple[str, float]], length: int, names: list[str], seed: int, channel: Impairments
+) -> dict[str, Any]:
+    return {
+        "global": {
+            "core:datatype": "cf32_le",
+            "core:version": "1.2.0",
+            "core:recorder": "rffm synth",
+            "core:description": "Generated examples, each a capture with one annotation.",
+            "core:extensions": [{"name": "rffm", "version": "1.0.0", "optional": True}],
+            "rffm:classes": names,
+            "rffm:seed": seed,
+            "rffm:impairments": channel.model_dump(exclude={"snr_db"}, exclude_none=True),
+        },
+        "captures": [{"core:sample_start": index * length} for index in range(len(labels))],
+        "annotations": [
+            {"core:sample_start": index * length, "core:sample_count": length, "core:label": name}
+            | ({"rffm:snr_db": snr} if math.isfinite(snr) else {})
+            for index, (name, snr) in enumerate(labels)
+        ],
+    }

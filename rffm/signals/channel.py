@@ -8,9 +8,8 @@ from torch import Tensor
 
 from rffm.config.impairments import Impairments
 from rffm.errors import RffmError
-from rffm.signals.arithmetic import energy, planes_of, rows_at_once, turned
 from rffm.signals.draws import Stream, between, keys_of, normal, uniform
-from rffm.signals.pulses import LEAD, SINC, TAPS, shape
+from rffm.signals.planes import LEAD, SINC, TAPS, energy, planes_of, rows_at_once, shape, turned
 
 ECHOES = 4
 LAST_ECHO_DB = -10  # beside the first; the power falls exponentially with the delay

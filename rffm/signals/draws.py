@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rffm.errors import RffmError
-from rffm.signals.arithmetic import phasor
+from rffm.signals.planes import phasor
 
 # SplitMix64's constants, as int64. Its products are meant to wrap around.
 _STEP, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))

@@ -11,10 +11,9 @@ from torch import Tensor
 from rffm.config.impairments import CHANNEL, MAX_CLOCK_OFFSET_PPM, Impairments
 from rffm.errors import RffmError
 from rffm.signals import channel, waveforms
-from rffm.signals.arithmetic import energy, rows_at_once
 from rffm.signals.draws import Stream, keys_of, uniform
 from rffm.signals.modulations import MODULATIONS, Family, look_up
-from rffm.signals.pulses import ROLL_OFFS, SINC
+from rffm.signals.planes import ROLL_OFFS, SINC, energy, rows_at_once
 
 SMALLEST_POWER = 1e-12  # a short stretch of OOK may be all zeros
 

@@ -1,5 +1,7 @@
-"""Every modulation: its family, and the ranges that an example draws its settings from."""
+"""Every modulation: its family, its constellation, and the ranges that an example draws its settings from."""
 
+import cmath
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -8,9 +10,9 @@ from torch import Tensor
 
 from rffm.errors import RffmError
 from rffm.signals import waveforms
-from rffm.signals.constellations import Points, apsk, ask, levels, psk, qam
-from rffm.signals.pulses import GAUSSIAN_RAMP, RAMP, ROLL_OFFS
+from rffm.signals.planes import GAUSSIAN_RAMP, RAMP, ROLL_OFFS
 
+Points = tuple[complex, ...]  # a constellation, at any scale
 Family = Callable[[waveforms.Rows], Tensor]
 
 
@@ -23,33 +25,71 @@ class Modulation(NamedTuple):
     burst: bool = False
 
 
+def _levels(order: int) -> Points:
+    """The odd numbers on both sides of zero."""
+    return tuple(range(1 - order, order, 2))
+
+
+def _ask(order: int) -> Points:
+    return tuple(range(order))
+
+
+def _psk(order: int) -> Points:
+    return _ring(order, 1, 0.5 if order == 4 else 0)
+
+
+def _qam(order: int) -> Points:
+    """A square, or where there is none, a cross: the next square without its corners."""
+    side = math.isqrt(order if math.isqrt(order) ** 2 == order else order * 9 // 8)
+    corner = math.isqrt((side**2 - order) // 4)
+    square = (i + 1j * q for i in _levels(side) for q in _levels(side))
+    return tuple(point for point in square if min(abs(point.real), abs(point.imag)) < side - 2 * corner)
+
+
+# For each ring: its points, its radius, and the first point's angle as a fraction of the angle between two.
+_APSK_RINGS: dict[int, list[tuple[int, float, float]]] = {
+    16: [(4, 1, 0.5), (12, 2.85, 0.5)],
+    32: [(4, 1, 0.5), (12, 2.84, 0.5), (16, 5.27, 0)],
+    64: [(8, 1, 0.5), (16, 2.2, 0.5), (20, 3.6, 0.5), (20, 5.2, 0.5)],
+    128: [(8, 1, 0.5), (16, 2, 0.5), (24, 3, 0.5), (32, 4, 0.5), (48, 5, 0.5)],
+}
+
+
+def _apsk(order: int) -> Points:
+    return tuple(point for ring in _APSK_RINGS[order] for point in _ring(*ring))
+
+
+def _ring(count: int, radius: float, first: float) -> Points:
+    return tuple(cmath.rect(radius, 2 * math.pi * (index + first) / count) for index in range(count))
+
+
 def _linear(points: Points, family: Family = waveforms.linear) -> Modulation:
     return Modulation(family, (3, 16), points, range(len(ROLL_OFFS)))
 
 
 def _keyed(order: int, index: float, pulse: int) -> Modulation:
     fewest = max(4, 2 * order * index)  # the tones then fill half of the band at most
-    turns = tuple(level * index / 2 for level in levels(order))
+    turns = tuple(level * index / 2 for level in _levels(order))
     return Modulation(waveforms.frequency_keyed, (fewest, 4 * fewest), turns, range(pulse, pulse + 1))
 
 
 def _ofdm(size: int) -> Modulation:
     length = size * (1 + waveforms.OFDM_PREFIX)
-    return Modulation(partial(waveforms.ofdm, size=size), (1.25 * length, 4 * length), qam(16))
+    return Modulation(partial(waveforms.ofdm, size=size), (1.25 * length, 4 * length), _qam(16))
 
 
 _KEYINGS = {"FSK": (1, RAMP), "GFSK": (1, GAUSSIAN_RAMP), "MSK": (0.5, RAMP), "GMSK": (0.5, GAUSSIAN_RAMP)}
 
 TABLE = {
-    "OOK": _linear(ask(2)),
-    **{f"{order}ASK": _linear(ask(order)) for order in (4, 8)},
-    "PAM4": _linear(levels(4)),
-    "BPSK": _linear(psk(2)),
-    "QPSK": _linear(psk(4)),
-    "OQPSK": _linear(psk(4), waveforms.staggered),
-    **{f"{order}PSK": _linear(psk(order)) for order in (8, 16, 32)},
-    **{f"{order}APSK": _linear(apsk(order)) for order in (16, 32, 64, 128)},
-    **{f"{order}QAM": _linear(qam(order)) for order in (16, 32, 64, 128, 256)},
+    "OOK": _linear(_ask(2)),
+    **{f"{order}ASK": _linear(_ask(order)) for order in (4, 8)},
+    "PAM4": _linear(_levels(4)),
+    "BPSK": _linear(_psk(2)),
+    "QPSK": _linear(_psk(4)),
+    "OQPSK": _linear(_psk(4), waveforms.staggered),
+    **{f"{order}PSK": _linear(_psk(order)) for order in (8, 16, 32)},
+    **{f"{order}APSK": _linear(_apsk(order)) for order in (16, 32, 64, 128)},
+    **{f"{order}QAM": _linear(_qam(order)) for order in (16, 32, 64, 128, 256)},
     **{
         name if order == 2 and name != "FSK" else f"{order}{name}": _keyed(order, *keying)
         for name, keying in _KEYINGS.items()

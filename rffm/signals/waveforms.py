@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rffm.signals.arithmetic import phasor, planes_of, turned
 from rffm.signals.draws import Stream, between, normal, octets, uniform
-from rffm.signals.pulses import LEAD, SINC, TAPS, shape
+from rffm.signals.planes import LEAD, SINC, TAPS, phasor, planes_of, shape, turned
 
 MESSAGE_CENTER = 0.65  # cycles a symbol; the sharpest root raised cosine then spans 0.05 to 1.25, like a voice band
 OFDM_OCCUPIED = 13 / 16

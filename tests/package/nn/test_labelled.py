@@ -12,11 +12,11 @@ import torch
 import rffm
 from rffm.config.impairments import CHANNEL
 from rffm.data import Dataset, build_dataset, converters, generate_dataset, load_labelled, stored
+from rffm.data.generated import write_labelled
 from rffm.errors import ArgumentError
 from rffm.nn.eval import evaluate
 from rffm.nn.train import build_trainer
 from rffm.recordings import RecordingWarning
-from rffm.signals.labelled import write_labelled
 from tests.package.nn.small import Linear
 from tests.package.recordings import writers
 

@@ -1,7 +1,8 @@
-"""Pulse shaping and resampling, which are one sum: of values, each times a pulse that is centred on it.
+"""The arithmetic that waveforms and channel share: rotation, energy, and pulse shaping, which also resamples.
 
-Between two values that sum is close to a polynomial (Farrow's structure). One small matrix product at the rate of the
-values gives its coefficients, so a sample costs a few steps of Horner's rule, at any rate and timing.
+"Planes" are a complex (B, S) batch as (2, B, S) float32: I, then Q. Torch's complex multiplication rounds one way in a
+vector and another in a loop's tail, so with it a row's last bits would depend on the row's place in the batch. The
+compiler generates no code for complex dtypes either.
 """
 
 import functools
@@ -10,6 +11,9 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+CPU_CHUNK = 2**17  # samples; the temporaries of a larger piece fall out of the cache
+GPU_CHUNK = 2**24  # only bounds their memory
 
 TAPS = 16  # the values that a pulse spans
 LEAD = TAPS // 2 - 1  # the value that position 0 is centred on
@@ -21,6 +25,37 @@ KAISER_BETA = 6.0
 
 # Pulses are named by their place in the table. Those before SINC are the root raised cosines of ROLL_OFFS.
 SINC, RAMP, GAUSSIAN_RAMP = range(len(ROLL_OFFS), len(ROLL_OFFS) + 3)
+
+
+def rows_at_once(samples: int, device: torch.device) -> int:
+    return max(1, (CPU_CHUNK if device.type == "cpu" else GPU_CHUNK) // samples)
+
+
+def planes_of(signal: Tensor) -> Tensor:
+    return torch.stack([signal.real, signal.imag])
+
+
+def phasor(cycles: Tensor) -> Tensor:
+    """Planes. Whole cycles go first, so that a float64 phase of any size keeps its precision."""
+    angle = cycles.frac().float().mul_(2 * math.pi)
+    planes = angle.new_empty(2, *angle.shape)
+    torch.cos(angle, out=planes[0])
+    torch.sin(angle, out=planes[1])
+    return planes
+
+
+def turned(planes: Tensor, cycles: Tensor) -> Tensor:
+    cos, sin = phasor(cycles)
+    product = planes * cos
+    product[0].sub_(planes[1] * sin)
+    product[1].add_(planes[0] * sin)
+    return product
+
+
+def energy(planes: Tensor) -> Tensor:
+    """(B, 1). The sum is in float64, so that its order does not show."""
+    i, q = planes.square()
+    return (i + q).sum(1, keepdim=True, dtype=torch.float64).float()
 
 
 def _root_raised_cosine(time: Tensor, roll_off: float) -> Tensor:
