@@ -2,18 +2,12 @@
 
 from rffm_kernels.backends import BackendError, choose_backend
 from rffm_kernels.flat import Layout
-from rffm_kernels.ops.adamw import adamw, squared_norms
 from rffm_kernels.ops.attention import causal_attention
 from rffm_kernels.ops.blocks import attention_block, mlp_block
-from rffm_kernels.ops.convolve import convolve
-from rffm_kernels.ops.gru import gru
-from rffm_kernels.ops.norm import add_rms_norm
-from rffm_kernels.ops.patch_mse import patch_mse
+from rffm_kernels.ops.classifier import convolve, gru, relu_norm
+from rffm_kernels.ops.decoder import add_rms_norm, project, qk_norm_rope, rope_tables, swiglu
 from rffm_kernels.ops.prepare import prepare_patches
-from rffm_kernels.ops.project import project
-from rffm_kernels.ops.relu_norm import relu_norm
-from rffm_kernels.ops.rope import qk_norm_rope, rope_tables
-from rffm_kernels.ops.swiglu import swiglu
+from rffm_kernels.ops.training import adamw, patch_mse, squared_norms
 from rffm_kernels.packing import Packing
 from rffm_kernels.stream import Stream
 

@@ -11,8 +11,7 @@ from rffm.batch import PREFIX_LENGTH
 from rffm.models.qwen3 import Qwen3Backbone, Qwen3CausalIQ
 from rffm.nn.model import CLDNN, Model
 from rffm_kernels import rope_tables
-from rffm_kernels.reference.norm import rms_norm
-from rffm_kernels.reference.rope import qk_norm_rope
+from rffm_kernels.reference import qk_norm_rope, rms_norm
 
 EPS = 1e-6
 

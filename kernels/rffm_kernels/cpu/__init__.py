@@ -41,17 +41,12 @@ def fuses(dtype: torch.dtype, head_width: int) -> bool:
     return dtype != torch.bfloat16 or not any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "bf16")))
 
 
-def precision(x: Tensor) -> int:
-    """The Precision of gemm.h for a block whose stream is x."""
-    return int(x.dtype == torch.bfloat16)
-
-
 def obstacle(device: torch.device, head_width: int) -> str | None:
     return None if device.type == "cpu" else f"it needs tensors on the CPU, not on {device}"
 
 
 class Exact:
-    """Marks a tensor that C++ takes in its own type. It takes every other floating-point tensor as float32."""
+    """Marks a tensor that C++ takes in its own dtype. It takes every other floating-point tensor as float32."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -60,7 +55,7 @@ class Exact:
 def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
     """Call a C function. Tensors become pointers, lists become arrays or structs, and numbers become int64 or double.
 
-    Tensors of another floating type pass through float32 copies; those in `writes` are copied back.
+    Tensors of another floating-point dtype pass through float32 copies; those in `writes` are copied back.
     """
     copies: dict[int, Tensor] = {}
 
@@ -91,7 +86,3 @@ def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
     for tensor in writes if copies else ():
         if id(tensor) in copies:
             tensor.copy_(copies[id(tensor)])
-
-
-def rows_and_width(x: Tensor) -> tuple[int, int]:
-    return x.numel() // x.shape[-1], x.shape[-1]

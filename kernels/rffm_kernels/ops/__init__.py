@@ -1,1 +1,1 @@
-"""The public ops, a file each: the signature, its checks, the shapes of the outputs and the link to autograd."""
+"""The public ops. Each has its signature, its checks, the shapes of the outputs and the link to autograd."""

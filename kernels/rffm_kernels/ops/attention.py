@@ -48,12 +48,12 @@ def check_attention(query_heads: int, kv_heads: int, device: torch.device, offse
     expect("offsets", offsets, (max(offsets.numel(), 1),), device, torch.int32)
 
 
-@kernel()
+@kernel(lambda backend: backend.attention_forward)
 def _attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, variant: str) -> tuple[Tensor, Tensor]:
     return empty(q), q.new_empty(q.shape[:2], dtype=torch.float32)  # the output, and the log of each softmax's sum
 
 
-@kernel()
+@kernel(lambda backend: backend.attention_backward)
 def _attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, offsets: Tensor, variant: str
 ) -> tuple[Tensor, Tensor, Tensor]:

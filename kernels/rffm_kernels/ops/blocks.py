@@ -8,11 +8,8 @@ from torch import Tensor
 from rffm_kernels.backends import length_class, token_class, variant_for
 from rffm_kernels.ops import fused
 from rffm_kernels.ops.attention import causal_attention, check_attention
-from rffm_kernels.ops.norm import add_rms_norm
-from rffm_kernels.ops.project import autocast_dtype, project
+from rffm_kernels.ops.decoder import add_rms_norm, autocast_dtype, check_rope, project, qk_norm_rope, swiglu
 from rffm_kernels.ops.registration import expect, expect_rows
-from rffm_kernels.ops.rope import check_rope, qk_norm_rope
-from rffm_kernels.ops.swiglu import swiglu
 from rffm_kernels.stream import Stream
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rffm_kernels.arena import empty
-from rffm_kernels.ops.registration import file_of, kernel
+from rffm_kernels.ops.registration import kernel, launchers
 from rffm_kernels.stream import Stream
 
 
@@ -59,7 +59,7 @@ def _keep(ctx: Any, options: tuple, inputs: list[Tensor], outputs: list[Tensor])
     return outputs[0], outputs[1]
 
 
-@kernel(file="attention_block")
+@kernel(lambda backend: backend.attention_block_forward)
 def _attention_block_forward(
     x: Tensor,
     squares: Tensor | None,
@@ -70,10 +70,10 @@ def _attention_block_forward(
     eps: float,
     variant: str,
 ) -> list[Tensor]:
-    return [empty(x), *file_of(variant, "attention_block").allocate_kept(x, weights)]
+    return [empty(x), *launchers(variant).attention_block_kept(x, weights)]
 
 
-@kernel(file="attention_block")
+@kernel(lambda backend: backend.attention_block_backward)
 def _attention_block_backward(
     dy: Tensor, x: Tensor, weights: list[Tensor], constants: list[Tensor], kept: list[Tensor], eps: float, variant: str
 ) -> list[Tensor]:
@@ -82,14 +82,14 @@ def _attention_block_backward(
     return [empty(x), *(empty(x, shape, torch.float32) for shape in shapes)]
 
 
-@kernel(file="mlp_block")
+@kernel(lambda backend: backend.mlp_block_forward)
 def _mlp_block_forward(
     x: Tensor, squares: Tensor | None, weights: list[Tensor], eps: float, variant: str
 ) -> list[Tensor]:
-    return [empty(x), *file_of(variant, "mlp_block").allocate_kept(x, weights)]
+    return [empty(x), *launchers(variant).mlp_block_kept(x, weights)]
 
 
-@kernel(file="mlp_block")
+@kernel(lambda backend: backend.mlp_block_backward)
 def _mlp_block_backward(
     dy: Tensor, x: Tensor, weights: list[Tensor], kept: list[Tensor], eps: float, variant: str
 ) -> list[Tensor]:

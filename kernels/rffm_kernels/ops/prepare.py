@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rffm_kernels.backends import choose_backend
-from rffm_kernels.ops.registration import expect, expect_rows, file_of
+from rffm_kernels.ops.registration import expect, expect_rows
 from rffm_kernels.reference import prepare as reference
 
 
@@ -20,5 +20,7 @@ def prepare_patches(patches: Tensor, lengths: Tensor, remove_carrier: bool, back
         raise ValueError(f"a patch holds pairs of I and Q, not {patches.shape[2]} elements")
     plain = patches.is_cpu and patches.dtype == torch.float32 and not patches.requires_grad
     if plain and not torch.compiler.is_compiling() and choose_backend(backend, patches.device).backend == "cpu":
-        return file_of("cpu", "prepare").prepare_patches(patches.contiguous(), lengths.contiguous(), remove_carrier)
+        from rffm_kernels.cpu import prepare
+
+        return prepare.prepare_patches(patches.contiguous(), lengths.contiguous(), remove_carrier)
     return reference.prepare_patches(patches, lengths, remove_carrier)

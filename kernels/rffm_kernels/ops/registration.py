@@ -1,10 +1,10 @@
-"""Two decorators that turn typed functions into torch ops in the `rffm` namespace.
+"""What the ops share: registration in the `rffm` namespace, the link to autograd, and checks of arguments.
 
-They do without `torch.library.custom_op`, whose wrappers take longer than a small kernel, and import the compiler.
+It does without `torch.library.custom_op`, whose wrappers take longer than a small kernel.
 """
 
 import functools
-import importlib
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -12,9 +12,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-F = TypeVar("F", bound=Callable[..., Any])
+from rffm_kernels.backends import variant_for
+from rffm_kernels.torch_internals import any_requires_grad, is_batched, register_inductor_fallback
+
+Op = Callable[..., Any]
+F = TypeVar("F", bound=Op)
 
 _library = torch.library.Library("rffm", "FRAGMENT")
 
@@ -33,19 +36,26 @@ def public(mutates: Sequence[str] = ()) -> Callable[[F], F]:
     return register
 
 
-def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..., Any]], OpOverload]:
+def launchers(variant: str) -> ModuleType:
+    """The launchers of a variant's back end. They are imported late, since a back end may be missing."""
+    if variant.startswith("triton"):
+        import rffm_kernels.triton.launchers as found
+    else:
+        import rffm_kernels.cpu.launchers as found  # type: ignore[no-redef]
+    return found
+
+
+def kernel(launcher_of: Callable[[Any], Op], mutates: Sequence[str] = ()) -> Callable[[Op], Op]:
     """Register a launch that is opaque to the compiler, from a function that only allocates its outputs.
 
-    That function's last argument is the variant. The launch is the back end's function of the same name, by default in
-    the file of the same name. It gets the other arguments, contiguous, then the outputs to fill, and any pinned tiles.
+    That function's last argument is the variant. `launcher_of` picks from that back end's `launchers`. The launcher
+    gets the other arguments, contiguous, then the outputs to fill, and any pinned tiles.
     """
 
-    def register(allocate: Callable[..., Any]) -> OpOverload:
-        module, name = file or allocate.__module__.rpartition(".")[2], allocate.__name__
-
+    def register(allocate: Op) -> Op:
         @functools.cache
         def launcher(variant: str) -> Callable[..., None]:
-            launch, pins = getattr(file_of(variant, module), name.lstrip("_")), variant.partition(":")[2]
+            launch, pins = launcher_of(launchers(variant)), variant.partition(":")[2]
             return functools.partial(launch, pins=pins) if "=" in pins else launch
 
         @functools.wraps(allocate)
@@ -61,22 +71,22 @@ def kernel(mutates: Sequence[str] = (), file: str = "") -> Callable[[Callable[..
     return register
 
 
-def opaque(function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()) -> OpOverload:
+def opaque(function: Op, fake: Op, mutates: Sequence[str] = ()) -> Op:
     """Register an op that the compiler calls as it is. `fake` gives the shapes of its outputs."""
-    name, untraced = function.__name__, torch._disable_dynamo(function)
+    name, untraced = function.__name__, functools.cache(lambda: torch.compiler.disable(function))
     _library.define(name + torch.library.infer_schema(function, mutates_args=mutates), tags=torch.Tag.pt2_compliant_tag)
     op = getattr(torch.ops.rffm, name).default
-    written = [i for i, argument in enumerate(op._schema.arguments) if argument.name in mutates]
+    written = [i for i, argument in enumerate(inspect.signature(function).parameters) if argument in mutates]
 
     def run(*args: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):  # torch would only warn, and leave it out
+        if torch.is_grad_enabled() and any_requires_grad(*args):  # torch would only warn, and leave it out
             raise RuntimeError(f"{op} has no derivative; the reference back end has")
         for i in written:
             torch.autograd.graph.increment_version(args[i])
-        return (untraced if "torch._dynamo" in sys.modules else function)(*args)
+        return (untraced() if "torch._dynamo" in sys.modules else function)(*args)  # no compiler, no need to hide
 
     def trace(*args: Any) -> Any:
-        _introduce_to_inductor(op)
+        register_inductor_fallback(op)
         return fake(*args)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -84,14 +94,47 @@ def opaque(function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequ
     return op
 
 
-@functools.cache
-def _introduce_to_inductor(op: OpOverload) -> None:
-    """On meeting an op that it does not know, torch 2.11 writes out the whole ancestry of its arguments for a log line.
-    That is exponential in the layers, and from four on it never ends."""
-    if torch.__version__ < "2.14":
-        from torch._inductor import lowering
+def register_backward(forward: Op, backward: Op, keep_output: bool = False) -> None:
+    """Give a kernel its derivative. `forward` takes its tensors first, and then its options.
 
-        lowering.make_fallback(op, layout_constraint=lowering.constrain_to_fake_tensors, warn=False)
+    `backward` gets the incoming gradients, those tensors, the output if it is kept, and the options. It returns the
+    gradients of the leading tensors.
+    """
+
+    def save(ctx: Any, inputs: tuple, output: Any) -> None:
+        tensors = [x for x in inputs if x is None or isinstance(x, Tensor)]
+        ctx.save_for_backward(*tensors, *[output] * keep_output)
+        ctx.options = inputs[len(tensors) :]
+
+    def differentiate(ctx: Any, *douts: Tensor) -> tuple:
+        found = backward(*douts, *ctx.saved_tensors, *ctx.options)
+        gradients = [found] if isinstance(found, Tensor) else found
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+    torch.library.register_autograd(forward, differentiate, setup_context=save)
+
+
+def runs_in_cpp(op: str, backend: str, x: Tensor) -> bool:
+    """For an op whose only kernel is C++ in float32. Anywhere else, torch's own kernels are as good."""
+    return variant_for(op, backend, x) == "cpu" and x.dtype == torch.float32
+
+
+def needs_reference(gradient: Tensor) -> bool:
+    """Whether this backward pass is itself being differentiated or batched, which the kernels cannot follow."""
+    return torch.is_grad_enabled() or is_batched(gradient)
+
+
+def reference_gradients(
+    function: Callable[..., Tensor | list[Tensor]], arguments: Sequence[Tensor | None], douts: Tensor | list[Tensor]
+) -> list[Tensor | None]:
+    """The gradient of each argument that wants one, by autograd through the reference `function`."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Aliases, so that an argument which was computed from another does not count twice.
+        aliases = [x if x is None else x.view_as(x) for x in arguments]
+        wanted = [x for x in aliases if x is not None and x.requires_grad]
+        found = iter(torch.autograd.grad(function(*aliases), wanted, douts, create_graph=create_graph))
+    return [next(found) if x is not None and x.requires_grad else None for x in aliases]
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -106,12 +149,6 @@ def computed_once(x: Tensor) -> Tensor:
     return _opaque_copy(x) if torch.compiler.is_compiling() else x
 
 
-@functools.cache
-def file_of(variant: str, name: str) -> ModuleType:
-    """One of the files of a variant's back end."""
-    return importlib.import_module(f"rffm_kernels.{variant.partition(':')[0]}.{name}")
-
-
 def _contiguous(value: Any) -> Any:
     if isinstance(value, list):
         return [tensor.contiguous() for tensor in value]
@@ -121,7 +158,7 @@ def _contiguous(value: Any) -> Any:
 def expect(
     name: str, tensor: Tensor, shape: Sequence[int], device: torch.device, dtype: torch.dtype | None = None
 ) -> None:
-    """Refuse an argument that a kernel would misread. With no `dtype`, any floating type will do."""
+    """Refuse an argument that a kernel would misread. With no `dtype`, any floating-point one will do."""
     if tensor.shape != tuple(shape):
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
     if tensor.device != device:

@@ -1,9 +1,105 @@
 """Eager PyTorch: the definition of each op, and the fallback. Autograd gives the backward passes."""
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
 def widen(x: Tensor) -> Tensor:
     """Arithmetic runs in float32, or in float64 for tensors that have it."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = widen(x)
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def add_rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    summed = x.clone() if update is None else (x + update).to(x.dtype)
+    return rms_norm(summed, weight, eps).to(x.dtype), summed
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the two halves of each head of x (T, H, d) by its token's angles (T, d / 2)."""
+    (a, b), cos, sin = x.chunk(2, dim=-1), cos[:, None], sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    q_normed, k_normed = rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps)
+    return rope(q_normed, cos, sin).to(q.dtype), rope(k_normed, cos, sin).to(k.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def project(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    return [F.linear(x, weight.to(x.dtype)) for weight in weights]
+
+
+def patch_errors(prediction: Tensor, target: Tensor, mask: Tensor, eps: float) -> Tensor:
+    """Each row's sum of squared errors."""
+    target = torch.where(mask, widen(target), 0)
+    count = mask.sum(-1, keepdim=True).clamp_min(1)
+    # The mean is summed in float64: a constant patch must normalize to exactly zero, and eps would magnify a residue.
+    mean = (target.sum(-1, keepdim=True, dtype=torch.float64) / count).to(target.dtype)
+    centered = torch.where(mask, target - mean, 0)
+    normalized = centered * (centered.square().sum(-1, keepdim=True) / count + eps).rsqrt()
+    return torch.where(mask, widen(prediction) - normalized, 0).square().sum(-1)
+
+
+def _in_pieces(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On a CPU, take a few rows at a time, so that the temporaries stay in cache."""
+
+    def call(*buffers: Tensor) -> Tensor:
+        if not buffers[0].is_cpu or torch.compiler.is_compiling():
+            return function(*buffers)
+        return torch.cat([function(*piece) for piece in zip(*(buffer.split(128) for buffer in buffers), strict=True)])
+
+    return call
+
+
+@_in_pieces
+def squared_norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1, dtype=torch.float64).square()
+
+
+@_in_pieces
+def adamw_update(parameters: Tensor, gradients: Tensor, means: Tensor, squares: Tensor, factors: Tensor) -> Tensor:
+    active, scale, rate1, rate2, decay, step_size, correction, eps = factors[..., None].unbind(1)
+    gradient = gradients * scale
+    mean = means + rate1 * (gradient - means)
+    square = squares + rate2 * (gradient.square() - squares)
+    parameter = parameters * decay - step_size * mean / (square.sqrt() * correction + eps)
+    for old, new in (parameters, parameter), (means, mean), (squares, square):
+        old.copy_(torch.where(active != 0, new, old))
+    return (active[:, 0] == 0) | (parameters.isfinite() & squares.isfinite()).all(1)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=(0, weight.shape[3] // 2)).permute(0, 2, 3, 1)
+
+
+def relu_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(x.relu().reshape(-1, x.shape[-1]), 0, correction=0)
+    return mean, variance
+
+
+def relu_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    return (x.relu() - mean) * (variance + eps).rsqrt() * weight + bias
+
+
+def gru(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    states = [inputs.new_zeros(len(inputs), weight.shape[1])]
+    for step in inputs.unbind(1):
+        given, hidden = step.chunk(3, 1), torch.addmm(bias, states[-1], weight.T).chunk(3, 1)
+        reset, update = (given[0] + hidden[0]).sigmoid(), (given[1] + hidden[1]).sigmoid()
+        candidate = (given[2] + reset * hidden[2]).tanh()
+        states.append(candidate + update * (states[-1] - candidate))
+    return torch.stack(states[1:], 1)

@@ -50,7 +50,7 @@ def _project_qkv(
         write_halves((q_ptr if is_query else k_ptr) + at, a, b, live, HALF)
 
 
-def allocate_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+def attention_block_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
     _, query, key, value, query_norm, _, output = weights
     q, k = ((x.shape[0], weight.shape[0] // query_norm.shape[0], query_norm.shape[0]) for weight in (query, key))
     heads = [x.new_empty(shape) for shape in (q, k, q, k, k, q)]  # q and k before QK-Norm; q, k, v; attention's output

@@ -57,7 +57,7 @@ def _project_swiglu_backward(
     tl.store(dots_ptr + row * ((F + HALF - 1) // HALF) + across, row_sums(dgate * gate + dup * up), live)
 
 
-def allocate_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
+def mlp_block_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
     _, gate, up, down = weights
     return [*gemm.allocate_common(x, [gate, up], down), x.new_empty(x.shape[0], gate.shape[0])]
 

@@ -1,13 +1,47 @@
-"""AdamW with finite checks and gradient clipping, over flat buffers and with no host sync."""
+"""The ops around the model in a training step: the loss, and AdamW with clipping and finite checks on flat buffers."""
 
 import torch
 from torch import Tensor
 
+from rffm_kernels import reference
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
-from rffm_kernels.reference import adamw as reference
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public, register_backward
 
 STATE = ("parameters", "means", "squares")
+
+
+@public()
+def patch_mse(prediction: Tensor, target: Tensor, mask: Tensor, eps: float = 1e-6, backend: str = "auto") -> Tensor:
+    """The mean squared error over the elements where `mask` holds, or zero where it holds nowhere.
+
+    All three are (..., E). Each row of `target` is first brought to zero mean and unit variance over its unmasked
+    elements. It gets no gradient.
+    """
+    expect_rows("prediction", prediction)
+    expect("target", target, prediction.shape, prediction.device)
+    expect("mask", mask, prediction.shape, prediction.device, torch.bool)
+    variant = variant_for("patch_mse", backend, prediction, patch_elements=prediction.shape[-1])
+    if variant == "reference":
+        errors = reference.patch_errors(prediction, target.detach(), mask, eps)
+    else:
+        errors = _patch_errors_forward(prediction, target.detach(), mask, eps, variant)
+    return errors.sum() / mask.count_nonzero().clamp_min(1)
+
+
+@kernel(lambda backend: backend.patch_errors_forward)
+def _patch_errors_forward(prediction: Tensor, target: Tensor, mask: Tensor, eps: float, variant: str) -> Tensor:
+    return prediction.new_empty(prediction.shape[:-1], dtype=torch.float32)
+
+
+@kernel(lambda backend: backend.patch_errors_backward)
+def _patch_errors_backward(
+    derrors: Tensor, prediction: Tensor, target: Tensor, mask: Tensor, eps: float, variant: str
+) -> Tensor:
+    return empty(prediction)
+
+
+register_backward(_patch_errors_forward, _patch_errors_backward)
 
 
 @public()
@@ -73,12 +107,12 @@ def adamw(
         return gradient_squares, _adamw_update(parameters, gradients, means, squares, factors, variant)
 
 
-@kernel()
+@kernel(lambda backend: backend.squared_norms)
 def _squared_norms(x: Tensor, variant: str) -> Tensor:
     return x.new_empty(len(x), dtype=torch.float64)
 
 
-@kernel(mutates=STATE)
+@kernel(lambda backend: backend.adamw_update, mutates=STATE)
 def _adamw_update(
     parameters: Tensor, gradients: Tensor, means: Tensor, squares: Tensor, factors: Tensor, variant: str
 ) -> Tensor:

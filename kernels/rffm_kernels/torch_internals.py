@@ -1,0 +1,117 @@
+"""Every private API of torch that this project uses. Each has a test, so that a release which changes one shows it."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import optimizer as optimizers
+from torch.utils import _pytree
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every BatchNorm
+any_requires_grad = torch._C._any_requires_grad  # of the tensors, and lists of them, among its arguments
+is_batched = torch._C._functorch.is_legacy_batchedtensor  # as gradients are under `is_grads_batched`
+
+
+def is_traced() -> bool:
+    """Whether `torch.export`, `torch.jit.trace` or `make_fx` is recording a graph that must stand without this package.
+
+    `torch.compile` is not: it calls the kernels.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler._is_exporting_flag  # in some releases `is_exporting()` is true under any compile
+    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode differentiation or a `torch.func` transform is active, which only torch's own ops follow."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a `TorchDispatchMode`, such as the FLOP counter, watches each op."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_stock(module: nn.Module, *kinds: type[nn.Module], **settings: Any) -> bool:
+    """Whether a kernel may read the module's parameters in place of calling it, and nothing could tell.
+
+    It is exactly of one of these kinds, with these settings and plain parameters, and is neither hooked nor patched.
+    """
+    every = nn.modules.module
+    return (
+        type(module) in kinds
+        and "forward" not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (every._global_forward_hooks or every._global_forward_pre_hooks)
+        and not (every._global_backward_hooks or every._global_backward_pre_hooks)
+        and all(getattr(module, name) == value for name, value in settings.items())
+        and all(x is None or is_plain(x) for x in module._parameters.values())
+    )
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether x is dense, and of no subclass with arithmetic of its own, as a quantized or sharded tensor is."""
+    return type(x) in (Tensor, nn.Parameter, torch._subclasses.FakeTensor) and x.layout == torch.strided
+
+
+def has_gradient_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks)
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell learning-rate schedulers that the optimizer has stepped, though `.step()` was not called."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def version_of(x: Tensor) -> int:
+    """A count that rises with each in-place edit. Inference tensors keep none."""
+    return 0 if x.is_inference() else x._version
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Assert on the device, with no host sync and no graph break."""
+    torch._assert_async(condition, message)
+
+
+def gpu_sleep(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def default_store() -> "torch.distributed.Store":
+    """The store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def mark_static_address(x: Tensor) -> None:
+    """Have CUDA graphs use x in place, and not a copy."""
+    torch._dynamo.mark_static_address(x)
+
+
+def compile_error() -> type[Exception]:
+    """The base of the errors that `torch.compile` raises."""
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def dynamo_config(**settings: Any) -> AbstractContextManager:
+    """A context in which `torch.compile` traces with these settings."""
+    return torch._dynamo.config.patch(settings)
+
+
+@functools.cache
+def register_inductor_fallback(op: Callable[..., Any]) -> None:
+    """On meeting an op that it does not know, torch 2.11 writes out the whole ancestry of its arguments for a log line.
+    That is exponential in the layers, and from four on it never ends."""
+    if torch.__version__ < "2.14":
+        from torch._inductor import lowering
+
+        lowering.make_fallback(op, layout_constraint=lowering.constrain_to_fake_tensors, warn=False)
