@@ -8,8 +8,9 @@ from torch import Tensor
 
 from rffm.config.impairments import Impairments
 from rffm.errors import RffmError
-from rffm.signals.draws import Stream, between, keys_of, normal, uniform
-from rffm.signals.planes import LEAD, SINC, TAPS, energy, planes_of, rows_at_once, shape, turned
+from rffm.signals.draws import Stream, between, check_seeds, keys_of, normal, uniform
+from rffm.signals.planes import LEAD, SINC, TAPS, energy, pair, planes_of, rows_at_once, shape, turned
+from rffm.transfers import upload
 
 ECHOES = 4
 LAST_ECHO_DB = -10  # beside the first; the power falls exponentially with the delay
@@ -18,8 +19,9 @@ Drawn = dict[str, Tensor]  # for each field of Impairments that is on, its (B, 1
 
 
 def draw(keys: Tensor, impairments: Impairments) -> Drawn:
-    shares = uniform(keys, Stream.CHANNEL, len(Impairments.model_fields)).double().split(1, dim=1)
-    return {name: between(ends, share) for (name, ends), share in zip(impairments, shares, strict=True) if ends}
+    ranges = vars(impairments)  # in the order of the fields, which picks each one's random number
+    fractions = uniform(keys, Stream.CHANNEL, len(ranges)).double().split(1, dim=1)
+    return {name: between(ranges[name], x) for name, x in zip(ranges, fractions, strict=True) if ranges[name]}
 
 
 def longest_delay(impairments: Impairments) -> int:
@@ -29,50 +31,50 @@ def longest_delay(impairments: Impairments) -> int:
 def impair(
     samples: Tensor, seeds: Tensor, impairments: Impairments, lengths: Tensor | None = None, causal: bool = True
 ) -> Tensor:
-    """Impair a (B, S) complex64 batch of any gain. Past its length, a row counts as zeros, and comes back as zeros.
+    """Impair a batch of any gain: complex64 (B, S) or, for compiled code, float32 (B, 2, S) with I before Q.
 
-    If `causal`, noise follows the power so far. That of the whole row would tell a model of a burst to come.
+    Past its length, a row counts as zeros, and comes back as zeros. If `causal`, noise follows the power so far: that
+    of the whole row would tell a model of a burst to come. It never waits for a GPU.
     """
-    keys = keys_of(seeds, Stream.IMPAIR).to(samples.device)
-    if samples.dtype != torch.complex64 or samples.ndim != 2 or len(samples) != len(seeds):
-        found = f"{samples.dtype} of shape {tuple(samples.shape)}"
-        raise RffmError(f"samples must be complex64, with a row for each of the {len(seeds)} seeds, not {found}")
-    size, valid = samples.shape[1], None
-    if lengths is not None:
-        if lengths.shape != seeds.shape or ((lengths < 0) | (lengths > size)).any():
-            raise RffmError(f"lengths must hold a number from 0 to {size} for each of the {len(seeds)} rows")
-        valid = torch.arange(size, device=samples.device) < lengths.to(samples.device)[:, None]
-        samples = torch.where(valid, samples, 0)
-    if not impairments or not samples.numel():
-        return samples
-
-    drawn, past, at_once = draw(keys, impairments), longest_delay(impairments), rows_at_once(size, samples.device)
-    impaired = samples.new_empty(samples.shape)
-    for first in range(0, len(samples), at_once):
-        part = slice(first, first + at_once)
-        values = {name: value[part] for name, value in drawn.items()}
-        planes = planes_of(samples[part])
-        peak = planes.abs().amax((0, 2))[:, None]  # a real file's squares may not fit float32
-        planes = planes / torch.where(peak > 0, peak, 1)
-        if impairments.clock_offset_ppm:
-            planes = _resample(planes, values["clock_offset_ppm"], impairments.clock_offset_ppm[1])
-        planes = receive(
-            F.pad(planes, (past, 0)), past, keys[part], values, causal, None if valid is None else valid[part]
+    check_seeds(seeds)
+    if (samples.dtype, samples.shape[:-1]) not in ((torch.complex64, seeds.shape), (torch.float32, (len(seeds), 2))):
+        raise RffmError(
+            f"samples must be complex64 (B, S) or float32 (B, 2, S), with a row for each of the {len(seeds)} seeds, "
+            f"not {samples.dtype} of shape {tuple(samples.shape)}"
         )
-        impaired[part] = torch.complex(*(planes * peak))
-    return impaired if valid is None else torch.where(valid, impaired, 0)
+    keys, size, valid = keys_of(upload(seeds, samples.device), Stream.IMPAIR), samples.shape[-1], None
+    planes = planes_of(samples) if samples.is_complex() else samples.transpose(0, 1)
+    if lengths is not None:
+        readable = lengths.is_cpu and not torch.compiler.is_compiling()
+        if lengths.shape != seeds.shape or (readable and ((lengths < 0) | (lengths > size)).any()):
+            raise RffmError(f"lengths must hold a number from 0 to {size} for each of the {len(seeds)} rows")
+        valid = torch.arange(size, device=samples.device) < upload(lengths, samples.device)[:, None]
+        planes = torch.where(valid, planes, 0)
+    if samples.numel() and (drawn := draw(keys, impairments)):
+        past, at_once, parts = longest_delay(impairments), rows_at_once(size, samples.device), []
+        for first in range(0, len(seeds), at_once):
+            rows = slice(first, first + at_once)
+            values = {name: value[rows] for name, value in drawn.items()}
+            peak = planes[:, rows].abs().amax((0, 2))[:, None]  # a real file's squares may not fit float32
+            part = planes[:, rows] / torch.where(peak > 0, peak, 1)
+            if impairments.clock_offset_ppm:
+                part = _resample(part, values["clock_offset_ppm"], impairments.clock_offset_ppm[1])
+            mask = None if valid is None else valid[rows]
+            parts.append(receive(F.pad(part, (past, 0)), past, keys[rows], values, causal, mask) * peak)
+        planes = torch.cat(parts, dim=1) if valid is None else torch.where(valid, torch.cat(parts, dim=1), 0)
+    return torch.complex(*planes) if samples.is_complex() else planes.transpose(0, 1)
 
 
 def receive(
     planes: Tensor, past: int, keys: Tensor, drawn: Drawn, causal: bool = False, valid: Tensor | None = None
 ) -> Tensor:
-    """All that follows the clock. The first `past` samples only feed the echoes, and are dropped."""
+    """Apply every impairment after the clock offset. The first `past` samples only feed the echoes, and are dropped."""
     samples = planes.shape[2] - past
-    if drawn.keys() & {"multipath_delay", "rician_k_db", "doppler"}:
+    if any(name in drawn for name in ("multipath_delay", "rician_k_db", "doppler")):
         planes = _fade(planes, past, keys, drawn)
-    if drawn.keys() & {"phase_deg", "carrier_offset", "phase_noise_deg"}:
+    if any(name in drawn for name in ("phase_deg", "carrier_offset", "phase_noise_deg")):
         planes = turned(planes, _carrier(samples, keys, drawn))
-    if drawn.keys() & {"iq_gain_db", "iq_phase_deg"}:
+    if "iq_gain_db" in drawn or "iq_phase_deg" in drawn:
         planes = _unbalance(planes, keys, drawn)
     if "snr_db" in drawn:
         if causal:
@@ -81,8 +83,8 @@ def receive(
             power = energy(planes) / samples
         else:  # echoes run on into the padding
             power = energy(planes * valid) / valid.sum(1, keepdim=True).clamp_min(1)
-        deviation = (power / _ratio(drawn["snr_db"])).sqrt().float()
-        planes = normal(keys, Stream.NOISE, samples).mul_(deviation).add_(planes)
+        noise_rms = (power / _ratio(drawn["snr_db"])).sqrt().float()
+        planes = normal(keys, Stream.NOISE, samples).mul_(noise_rms).add_(planes)
     return planes
 
 
@@ -101,10 +103,10 @@ def _resample(planes: Tensor, ppm: Tensor, most_ppm: float) -> Tensor:
 
 
 def _fade(planes: Tensor, past: int, keys: Tensor, drawn: Drawn) -> Tensor:
-    """A direct path and ECHOES Rayleigh ones, whose powers add up to 1 on average."""
+    """Sum a direct path and ECHOES Rayleigh ones, whose powers add up to 1 on average."""
     samples = planes.shape[2] - past
     lateness, strength, phases, bearing = uniform(keys, Stream.PATHS, 4 * ECHOES).double().chunk(4, dim=1)
-    lateness[:, 0], lateness[:, -1] = 0, 1
+    lateness = F.pad(F.pad(lateness[:, 1:-1], (1, 0)), (0, 1), value=1)
     direct = _ratio(drawn["rician_k_db"]) if "rician_k_db" in drawn else torch.zeros_like(keys, dtype=torch.float64)
     profile = _ratio(LAST_ECHO_DB * lateness)
     gains = (-(1 - strength).log() * profile / (profile.sum(1, keepdim=True) * (1 + direct))).sqrt().float()
@@ -131,4 +133,4 @@ def _unbalance(planes: Tensor, keys: Tensor, drawn: Drawn) -> Tensor:
     off = torch.zeros_like(keys, dtype=torch.float64)
     gain, lean = _ratio(drawn.get("iq_gain_db", off) / 4), drawn.get("iq_phase_deg", off).deg2rad()
     i, q = planes
-    return torch.stack([i * gain.float(), q * (lean.cos() / gain).float() + i * (lean.sin() / gain).float()])
+    return pair(i * gain.float(), q * (lean.cos() / gain).float() + i * (lean.sin() / gain).float())

@@ -40,37 +40,40 @@ def _mix_(state: Tensor) -> Tensor:
     return state
 
 
-def keys_of(seeds: Tensor, use: Stream) -> Tensor:
-    """(B, 1). Those of two uses are unrelated, so a generated row may be impaired again under its own seed."""
+def check_seeds(seeds: Tensor) -> None:
     if not isinstance(seeds, Tensor) or seeds.dtype != torch.int64 or seeds.ndim != 1:
         raise RffmError("seeds must be an int64 tensor with one seed a row, such as torch.arange(32)")
+
+
+def keys_of(seeds: Tensor, use: Stream) -> Tensor:
+    """Return the rows' keys, (B, 1). Each use has its own, so a generated row may be impaired under the same seed."""
     return words(_mix_(seeds[:, None].clone()), use, 1)
 
 
 def words(keys: Tensor, stream: Stream, count: int) -> Tensor:
-    """(B, count) int64. A longer draw starts with the shorter one."""
+    """Return (B, count) random int64. A longer draw starts with the shorter one."""
     first = stream * _STREAM_LENGTH
     return _mix_(keys + torch.arange(first, first + count, device=keys.device) * _STEP)
 
 
 def octets(keys: Tensor, stream: Stream, count: int) -> Tensor:
-    """(B, count) int64, from 0 to 255."""
+    """Return (B, count) int64, from 0 to 255."""
     return words(keys, stream, math.ceil(count / 8)).view(torch.uint8)[:, :count].long()
 
 
 def uniform(keys: Tensor, stream: Stream, count: int) -> Tensor:
-    """(B, count) float32 in [0, 1)."""
+    """Return (B, count) float32 in [0, 1)."""
     return _fraction(words(keys, stream, count))
 
 
 def normal(keys: Tensor, stream: Stream, count: int) -> Tensor:
-    """(2, B, count) float32: the planes of Gaussian noise of unit power, by Box and Muller's method."""
+    """Return Gaussian noise of unit power as (2, B, count) planes, by Box and Muller's method."""
     bits = words(keys, stream, count)
     return phasor(_fraction(bits)).mul_((1 - _fraction(bits >> 32)).log_().neg_().sqrt_())
 
 
-def between(ends: tuple[float, float], share: Tensor) -> Tensor:
-    return ends[0] + (ends[1] - ends[0]) * share
+def between(ends: tuple[float, float], fraction: Tensor) -> Tensor:
+    return ends[0] + (ends[1] - ends[0]) * fraction
 
 
 def _fraction(bits: Tensor) -> Tensor:

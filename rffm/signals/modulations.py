@@ -2,18 +2,15 @@
 
 import cmath
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
-
-from torch import Tensor
 
 from rffm.errors import RffmError
 from rffm.signals import waveforms
-from rffm.signals.planes import GAUSSIAN_RAMP, RAMP, ROLL_OFFS
+from rffm.signals.planes import GAUSSIAN_RAMP, RAMP, ROLL_OFFS, SINC
+from rffm.signals.waveforms import Family
 
 Points = tuple[complex, ...]  # a constellation, at any scale
-Family = Callable[[waveforms.Rows], Tensor]
 
 
 class Modulation(NamedTuple):
@@ -63,19 +60,19 @@ def _ring(count: int, radius: float, first: float) -> Points:
     return tuple(cmath.rect(radius, 2 * math.pi * (index + first) / count) for index in range(count))
 
 
-def _linear(points: Points, family: Family = waveforms.linear) -> Modulation:
+def _linear(points: Points, family: Family = waveforms.LINEAR) -> Modulation:
     return Modulation(family, (3, 16), points, range(len(ROLL_OFFS)))
 
 
 def _keyed(order: int, index: float, pulse: int) -> Modulation:
     fewest = max(4, 2 * order * index)  # the tones then fill half of the band at most
     turns = tuple(level * index / 2 for level in _levels(order))
-    return Modulation(waveforms.frequency_keyed, (fewest, 4 * fewest), turns, range(pulse, pulse + 1))
+    return Modulation(waveforms.FREQUENCY_KEYED, (fewest, 4 * fewest), turns, range(pulse, pulse + 1))
 
 
 def _ofdm(size: int) -> Modulation:
     length = size * (1 + waveforms.OFDM_PREFIX)
-    return Modulation(partial(waveforms.ofdm, size=size), (1.25 * length, 4 * length), _qam(16))
+    return Modulation(waveforms.ofdm(size), (1.25 * length, 4 * length), _qam(16), range(SINC, SINC + 1))
 
 
 _KEYINGS = {"FSK": (1, RAMP), "GFSK": (1, GAUSSIAN_RAMP), "MSK": (0.5, RAMP), "GMSK": (0.5, GAUSSIAN_RAMP)}
@@ -86,7 +83,7 @@ TABLE = {
     "PAM4": _linear(_levels(4)),
     "BPSK": _linear(_psk(2)),
     "QPSK": _linear(_psk(4)),
-    "OQPSK": _linear(_psk(4), waveforms.staggered),
+    "OQPSK": _linear(_psk(4), waveforms.STAGGERED),
     **{f"{order}PSK": _linear(_psk(order)) for order in (8, 16, 32)},
     **{f"{order}APSK": _linear(_apsk(order)) for order in (16, 32, 64, 128)},
     **{f"{order}QAM": _linear(_qam(order)) for order in (16, 32, 64, 128, 256)},
@@ -95,16 +92,16 @@ TABLE = {
         for name, keying in _KEYINGS.items()
         for order in (2, 4, 8)
     },
-    "AM-SSB-WC": Modulation(waveforms.single_sideband, (8, 32), depth=(0.3, 0.7)),
-    "AM-SSB-SC": Modulation(waveforms.single_sideband, (8, 32)),
-    "AM-DSB-WC": Modulation(waveforms.double_sideband, (8, 32), depth=(0.2, 0.3)),
-    "AM-DSB-SC": Modulation(waveforms.double_sideband, (8, 32)),
-    "FM": Modulation(waveforms.frequency_modulated, (16, 64), depth=(0.3, 1)),
-    "WBFM": Modulation(waveforms.frequency_modulated, (48, 192), depth=(2, 4)),
+    "AM-SSB-WC": Modulation(waveforms.SINGLE_SIDEBAND, (8, 32), depth=(0.3, 0.7)),
+    "AM-SSB-SC": Modulation(waveforms.SINGLE_SIDEBAND, (8, 32)),
+    "AM-DSB-WC": Modulation(waveforms.DOUBLE_SIDEBAND, (8, 32), depth=(0.2, 0.3)),
+    "AM-DSB-SC": Modulation(waveforms.DOUBLE_SIDEBAND, (8, 32)),
+    "FM": Modulation(waveforms.FREQUENCY_MODULATED, (16, 64), depth=(0.3, 1)),
+    "WBFM": Modulation(waveforms.FREQUENCY_MODULATED, (48, 192), depth=(2, 4)),
     **{f"OFDM-{size}": _ofdm(size) for size in (64, 256)},
-    "LFM": Modulation(waveforms.chirp, (128, 1024), depth=(32, 96)),
-    "LFM-TRIANGLE": Modulation(partial(waveforms.chirp, alternating=True), (128, 1024), depth=(32, 96)),
-    "CSS": Modulation(waveforms.chirp, (160, 1024), tuple(chip / 128 for chip in range(128)), depth=(128, 128)),
+    "LFM": Modulation(waveforms.CHIRP, (128, 1024), depth=(32, 96)),
+    "LFM-TRIANGLE": Modulation(waveforms.ALTERNATING_CHIRP, (128, 1024), depth=(32, 96)),
+    "CSS": Modulation(waveforms.CHIRP, (160, 1024), tuple(chip / 128 for chip in range(128)), depth=(128, 128)),
 }
 TABLE |= {f"BURST-{name}": TABLE[name]._replace(burst=True) for name in ("OOK", "QPSK", "GFSK", "OFDM-64", "LFM")}
 

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rffm.transfers import upload
+
 CPU_CHUNK = 2**17  # samples; the temporaries of a larger piece fall out of the cache
 GPU_CHUNK = 2**24  # only bounds their memory
 
@@ -28,16 +30,26 @@ SINC, RAMP, GAUSSIAN_RAMP = range(len(ROLL_OFFS), len(ROLL_OFFS) + 3)
 
 
 def rows_at_once(samples: int, device: torch.device) -> int:
-    return max(1, (CPU_CHUNK if device.type == "cpu" else GPU_CHUNK) // samples)
+    """Return how many rows to work on together. Compiled code keeps its temporaries in registers."""
+    return max(1, (CPU_CHUNK if device.type == "cpu" and not torch.compiler.is_compiling() else GPU_CHUNK) // samples)
 
 
 def planes_of(signal: Tensor) -> Tensor:
     return torch.stack([signal.real, signal.imag])
 
 
+def pair(i: Tensor, q: Tensor) -> Tensor:
+    """Stack two tensors as planes. Inductor fuses a `where` into its consumer, and writes a `stack` to memory."""
+    if torch.compiler.is_compiling():
+        return torch.where(torch.arange(2, device=i.device).view(2, *[1] * i.dim()) == 0, i, q)
+    return torch.stack([i, q])
+
+
 def phasor(cycles: Tensor) -> Tensor:
-    """Planes. Whole cycles go first, so that a float64 phase of any size keeps its precision."""
+    """Return exp(2 pi j cycles) as planes. Whole cycles go first, so a float64 phase keeps its precision."""
     angle = cycles.frac().float().mul_(2 * math.pi)
+    if torch.compiler.is_compiling():
+        return pair(angle.cos(), angle.sin())
     planes = angle.new_empty(2, *angle.shape)
     torch.cos(angle, out=planes[0])
     torch.sin(angle, out=planes[1])
@@ -46,6 +58,8 @@ def phasor(cycles: Tensor) -> Tensor:
 
 def turned(planes: Tensor, cycles: Tensor) -> Tensor:
     cos, sin = phasor(cycles)
+    if torch.compiler.is_compiling():
+        return pair(planes[0] * cos - planes[1] * sin, planes[1] * cos + planes[0] * sin)
     product = planes * cos
     product[0].sub_(planes[1] * sin)
     product[1].add_(planes[0] * sin)
@@ -53,7 +67,7 @@ def turned(planes: Tensor, cycles: Tensor) -> Tensor:
 
 
 def energy(planes: Tensor) -> Tensor:
-    """(B, 1). The sum is in float64, so that its order does not show."""
+    """Return the sum of each row's squares, (B, 1). The sum is in float64, so that its order does not show."""
     i, q = planes.square()
     return (i + q).sum(1, keepdim=True, dtype=torch.float64).float()
 
@@ -79,29 +93,43 @@ def _gaussian_ramp(time: Tensor) -> Tensor:
 
 
 @functools.cache
-def _polynomials(device: torch.device) -> Tensor:
-    """(pulses, DEGREE + 1, TAPS), highest power first, fitted at Chebyshev's nodes."""
+def _fit(device: torch.device) -> Tensor:
+    """Return the pulses' polynomials, (pulses, DEGREE + 1, TAPS), highest power first, fitted at Chebyshev's nodes."""
     nodes = torch.linspace(0, math.pi, 64, dtype=torch.float64).cos() / 2
     time = (nodes[:, None] + 0.5 + LEAD - torch.arange(TAPS)).clamp(-TAPS / 2, TAPS / 2)
     pulses = [_root_raised_cosine(time, roll_off) for roll_off in ROLL_OFFS]
     pulses += [_windowed_sinc(time), (1 - time.abs()).clamp_min(0), _gaussian_ramp(time)]
-    return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float().to(device)
+    return upload((torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float(), device)
+
+
+def _polynomials(device: torch.device) -> Tensor:
+    return _fit(device)
+
+
+_polynomials._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
-    """(C, B, S) from (C, B, K) real values, at (B, S) float64 positions from 0 to under K - TAPS + 1.
+    """Return the sum of (C, B, K) real values, each times a pulse centred on it, as (C, B, S).
 
-    `pulse` is one for all rows, or one for each.
+    `position` is float64, (B, S) or (C, B, S), from 0 to under K - TAPS + 1. `pulse` is one for all rows, or one for
+    each. Between two values a pulse is close to a polynomial (Farrow's structure), so rate and timing are free.
     """
     planes, rows, count = values.shape
-    # BLAS rounds differently in an unaligned matrix and in a lone one, which would tie a row's last bits to its batch.
+    interval, offset = position.long().expand(planes, -1, -1), position.frac().float().sub_(0.5)
+    weights = _polynomials(values.device)[pulse].expand(rows, -1, -1)
+    if torch.compiler.is_compiling():  # one fused kernel, which evaluates each tap's polynomial in registers
+        taps = interval[..., None] + torch.arange(TAPS, device=values.device)
+        pulses = functools.reduce(lambda total, term: total * offset[..., None] + term, weights[:, :, None].unbind(1))
+        return (values.gather(2, taps.flatten(2)).view_as(taps) * pulses).sum(-1)
+
+    # Eagerly, one GEMM at the rate of the values sums the taps' coefficients. BLAS rounds differently in an unaligned
+    # matrix and in a lone one, which would tie a row's last bits to its batch.
     spare, batch = -(count - TAPS + 1) % ALIGNMENT, max(2, planes * rows)
     windows = F.pad(values.flatten(0, 1), (0, spare)).unfold(1, count + spare - TAPS + 1, 1)  # (C * B, TAPS, intervals)
-    weights = _polynomials(values.device)[pulse].expand(planes, rows, -1, -1).flatten(0, 1)
+    weights = weights.expand(planes, -1, -1, -1).flatten(0, 1)
     with torch.autocast(values.device.type, enabled=False):
         terms = weights.expand(batch, -1, -1).contiguous() @ windows.expand(batch, -1, -1).contiguous()
-
-    interval, offset = position.long().expand(planes, -1, -1), position.frac().float().sub_(0.5)
     highest, *lower = terms[: planes * rows].unflatten(0, (planes, rows)).unbind(2)
     total = highest.gather(2, interval)
     for term in lower:
