@@ -8,7 +8,7 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits
-from rffm.recordings.storage import Mapped, Rows, Storage
+from rffm.recordings.storage import Mapped, Storage, opened
 
 
 def is_hdf5(path: Path) -> bool:
@@ -42,27 +42,21 @@ def storage_of(path: Path, dataset: Any, component: np.dtype, length: int) -> St
     if dataset.chunks:
         limits.check_expansion(int(np.prod(dataset.chunks)) * dataset.dtype.itemsize, "Save it in smaller chunks")
     offset = dataset.id.get_offset()  # None unless the values lie in one piece
-    return _Chunked(path, dataset.name, component) if offset is None else Mapped(path, component, [(offset, length)])
+    return _Chunked(path, dataset.name) if offset is None else Mapped(path, component, [(offset, length)])
 
 
 @dataclass(frozen=True, eq=False)
 class _Chunked:
     path: Path
     name: str
-    component: np.dtype
 
-    def open(self) -> Rows:
-        return _Slices(open_hdf5(self.path)[self.name], self.component)  # the file closes with its last dataset
+    def open(self) -> Any:
+        return open_hdf5(self.path)[self.name]  # the file closes with its last dataset
 
-
-class _Slices:
-    def __init__(self, dataset: Any, component: np.dtype) -> None:
-        self.dataset, self.component = dataset, component
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        dataset = opened(self)
         axis = next((axis for axis, size in enumerate(dataset.shape) if size > 1), 0)
-        self.before = (0,) * axis
-        self.step = max(1, dataset.size // dataset.shape[axis] * dataset.dtype.itemsize // (2 * component.itemsize))
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        first, skip = divmod(span.start, self.step)  # one index along the axis holds `step` samples
-        block = self.dataset[(*self.before, slice(first, -(-span.stop // self.step)))]
-        return block.reshape(-1).view(self.component).reshape(-1, 2)[skip : skip + span.stop - span.start]
+        step = max(1, dataset.size // dataset.shape[axis] * dataset.dtype.itemsize // (2 * out.itemsize))
+        first, skip = divmod(start, step)  # one index along the axis holds `step` samples
+        block = dataset[(*(0,) * axis, slice(first, -(-(start + len(out)) // step)))]
+        out[:] = block.reshape(-1).view(out.dtype).reshape(-1, 2)[skip : skip + len(out)]

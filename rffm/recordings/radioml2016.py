@@ -12,7 +12,7 @@ from rffm.errors import RecordingError
 from rffm.recordings import limits
 from rffm.recordings.datatype import Datatype
 from rffm.recordings.recording import Capture, Examples, Origins, Recording
-from rffm.recordings.storage import Mapped, Scratch, map_file
+from rffm.recordings.storage import Mapped, Scratch
 
 _LAYOUT = "RadioML 2016 is a dict from (modulation, SNR) to float arrays of shape (N, 2, length). Leave this file out"
 
@@ -20,7 +20,8 @@ _LAYOUT = "RadioML 2016 is a dict from (modulation, SNR) to float arrays of shap
 def read_radioml2016(path: Path, datatype: str | None) -> list[Recording]:
     mend = "Split it into several pickles"
     limits.check_expansion(path.stat().st_size, mend)
-    with limits.parsing("a RadioML 2016 pickle"), map_file(path) as buffer:
+    with limits.parsing("a RadioML 2016 pickle"), path.open("rb") as file:
+        buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # a file would allocate any size that it is asked
         groups = sorted(_groups(buffer, mend), key=lambda group: group[:2])
     names, levels, arrays = zip(*groups, strict=True)
     if len({array.shape[1:] for array in arrays}) != 1 or not sum(array.size for array in arrays):

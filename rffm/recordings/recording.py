@@ -1,5 +1,6 @@
 """One channel of samples on disk, and what is known of it."""
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -106,30 +107,31 @@ class Recording:
         return self.captures[0].center_frequency
 
     def stored(self, start: int, count: int) -> np.ndarray:
-        """I and Q as stored, (count, 2) of `datatype.component`: a read-only view, where the layout allows one.
+        """Return I and Q as stored, (count, 2) of `datatype.component`: a read-only view, where the layout allows one.
 
         A view keeps its file open, so copy what you keep. Floats are not checked.
         """
         start, end = self._span(start, count)
-        try:
-            return opened(self.storage)[start:end]
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise RecordingError(f"{self}: it is damaged, or has changed since it was opened: {error}") from error
+        if isinstance(self.storage, Mapped) and len(self.storage.runs) == 1:
+            with contextlib.suppress(
+                OSError, ValueError, TypeError
+            ):  # no room for a map; or reading says what is wrong
+                return opened(self.storage)[start:end]
+        return self.copy_stored(np.empty((end - start, 2), self.datatype.component), start)
 
-    def copy_stored(self, out: np.ndarray, start: int) -> None:
-        """`out[:] = stored(start, len(out))` for a contiguous `out`, and quicker for a few samples of many files."""
+    def copy_stored(self, out: np.ndarray, start: int) -> np.ndarray:
+        """Fill and return `out`, a contiguous (count, 2) array of `datatype.component`. No memory map is made."""
         start, _ = self._span(start, len(out))
         try:
-            if isinstance(self.storage, Mapped) and self.storage.read_into(out, start):
-                return
-        except (OSError, EOFError) as error:
-            raise RecordingError(f"{self}: it has changed since it was opened: {error}") from error
-        out[:] = self.stored(start, len(out))
+            self.storage.read_into(out, start)
+        except (OSError, EOFError, ValueError, KeyError) as error:
+            raise RecordingError(f"{self}: it is damaged, or has changed since it was opened: {error}") from error
+        return out
 
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
-        """`count` samples as complex64, or all from `start` on."""
+        """Return `count` samples as complex64, or all from `start` on."""
         start, end = self._span(start, count)
-        samples = self.datatype.decode(self.stored(start, end - start))
+        samples = self.datatype.decode(self.copy_stored(np.empty((end - start, 2), self.datatype.component), start))
         if self.datatype.component.kind == "f" and not (finite := np.isfinite(samples)).all():
             raise RecordingError(
                 f"{self}: sample {start + int(finite.argmin()):,} is NaN or infinite. If it is really "

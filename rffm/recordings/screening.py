@@ -49,8 +49,11 @@ def check_bare(head: bytes) -> None:
 def probe(recording: Recording) -> np.ndarray:
     """Stored samples from the start, the middle and the end."""
     length, count = len(recording), min(PROBE_SAMPLES, len(recording))
-    parts = [recording.stored(start, count) for start in sorted({0, (length - count) // 2, length - count})]
-    return np.concatenate(parts, dtype=recording.datatype.component)
+    starts = sorted({0, (length - count) // 2, length - count})
+    parts = np.empty((len(starts), count, 2), recording.datatype.component)
+    for part, start in zip(parts, starts, strict=True):
+        recording.copy_stored(part, start)
+    return parts.reshape(-1, 2)
 
 
 def check_floats(recording: Recording) -> None:

@@ -1,6 +1,7 @@
 """Where samples lie. A storage only describes that, so a corpus holds no file open until it is read."""
 
 import functools
+import itertools
 import mmap
 import os
 import tempfile
@@ -9,36 +10,25 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits
 
-
-class Rows(Protocol):
-    def __getitem__(self, span: slice, /) -> np.ndarray:
-        """I and Q, of shape (count, 2). The span is within bounds."""
+BLOCK_BYTES = 1 << 24
 
 
 class Storage(Protocol):
-    def open(self) -> Rows: ...
-
-    def __hash__(self) -> int: ...
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        """Fill a contiguous (count, 2) array of the stored dtype with I and Q. The span is within bounds."""
 
 
 @functools.lru_cache(maxsize=limits.OPEN_FILES)
-def opened(storage: Storage) -> Rows:
+def opened(storage: Any) -> Any:
+    """Return `storage.open()`, which keeps a file open: a memory map or an HDF5 dataset."""
     return storage.open()
-
-
-def map_file(file: os.PathLike[str]) -> mmap.mmap:
-    descriptor = os.open(file, os.O_RDONLY)
-    try:
-        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    finally:
-        os.close(descriptor)
 
 
 class Scratch:
@@ -90,37 +80,32 @@ class Mapped:
     runs: Sequence[tuple[int, int]]  # each one's byte offset, and its number of samples
     channels: int = 1  # interleaved; the offsets are those of the one to read
 
-    def open(self) -> Rows:
-        buffer, size = map_file(self.file), self.component.itemsize
-        strides = (2 * size * self.channels, size)
-        views = [np.ndarray((count, 2), self.component, buffer, offset, strides) for offset, count in self.runs]
-        return views[0] if len(views) == 1 else _Joined(views)
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(count for _, count in self.runs)]
 
-    def read_into(self, out: np.ndarray, start: int) -> bool:
-        """Fill `out` with one system call, if the bytes lie in the file as they should in it. Returns whether it did.
+    def open(self) -> np.ndarray:
+        """Return a memory map of the first run."""
+        (offset, count), size = self.runs[0], self.component.itemsize
+        with Path(self.file).open("rb") as file:
+            buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray((count, 2), self.component, buffer, offset, (2 * size * self.channels, size))
 
-        For scattered windows that beats a map, which has to be made again when files are many, and reads far ahead.
-        """
-        if len(self.runs) > 1 or self.channels > 1 or out.dtype != self.component or not hasattr(os, "preadv"):
-            return False
-        descriptor = os.open(self.file, os.O_RDONLY)
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        # Not through a map, which takes address space, reads far ahead, and ends the process if its file shrinks.
+        descriptor, starts, done = os.open(self.file, os.O_RDONLY), self._starts, 0
+        stride = 2 * out.itemsize * self.channels
         try:
-            if os.preadv(descriptor, [out.data], self.runs[0][0] + start * 2 * out.itemsize) < out.nbytes:
-                raise EOFError("it has become shorter")
-            return True
+            while done < len(out):
+                run = bisect_right(starts, at := start + done) - 1
+                count = min(len(out) - done, starts[run + 1] - at, BLOCK_BYTES // stride)
+                part = block = out[done : done + count]
+                if self.channels > 1:
+                    block = np.empty(((count - 1) * self.channels + 1, 2), out.dtype)
+                if os.preadv(descriptor, [block], self.runs[run][0] + (at - starts[run]) * stride) < block.nbytes:
+                    raise EOFError("it has become shorter")
+                if self.channels > 1:
+                    part[:] = block[:: self.channels]
+                done += count
         finally:
             os.close(descriptor)
-
-
-class _Joined:
-    def __init__(self, views: list[np.ndarray]) -> None:
-        self.views, self.starts = views, np.cumsum([0] + [len(view) for view in views[:-1]]).tolist()
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        first, last = (bisect_right(self.starts, at) - 1 for at in (span.start, max(span.start, span.stop - 1)))
-        parts = [
-            self.views[run][max(span.start - self.starts[run], 0) : span.stop - self.starts[run]]
-            for run in range(first, last + 1)
-        ]
-        # Unless told the type, NumPy would turn big-endian parts into native ones.
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=parts[0].dtype)

@@ -1,10 +1,11 @@
 """WAV and RF64, with I on the left and Q on the right. Other readers stop at the first `data` chunk, or trust sizes."""
 
-import mmap
+import os
 import re
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from rffm.errors import RecordingError
 from rffm.recordings import limits, names, screening
 from rffm.recordings.datatype import REAL, Datatype
 from rffm.recordings.recording import GIVEN, Capture, Origins, Recording
-from rffm.recordings.storage import Mapped, Rows, map_file
+from rffm.recordings.storage import Mapped
 
 PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 _COMPONENTS = {(PCM, 1): "u1", (PCM, 2): "<i2", (PCM, 3): "<i4", (PCM, 4): "<i4", (FLOAT, 4): "<f4", (FLOAT, 8): "<f8"}
@@ -30,8 +31,8 @@ class _Chunks:
 
 
 def read_wav(path: Path, datatype: str | None) -> list[Recording]:
-    with map_file(path) as buffer:
-        chunks = _walk(buffer)
+    with path.open("rb") as file:
+        chunks = _walk(file, path.stat().st_size)
     parsed, width, rate = _format(chunks.bodies.get(b"fmt ", b""))
     if datatype and Datatype.parse(datatype) != parsed:
         parsed = Datatype.parse(datatype)
@@ -62,34 +63,34 @@ def read_wav(path: Path, datatype: str | None) -> list[Recording]:
     return [names.named(recording)]
 
 
-def _walk(buffer: mmap.mmap) -> _Chunks:
-    if buffer[:4] not in (b"RIFF", b"RF64", b"BW64") or buffer[8:12] != b"WAVE":
+def _walk(file: BinaryIO, end: int) -> _Chunks:
+    if not re.fullmatch(rb"(RIFF|RF64|BW64)....WAVE", file.read(12), re.DOTALL):
         raise RecordingError("it has no little-endian WAV header. If it is bare I/Q, name it for its type, as in .cs16")
-    chunks, at, end = _Chunks(), 12, len(buffer)
+    chunks, at = _Chunks(), 12
     for _ in range(limits.WAV_CHUNKS):
-        if at + 8 > end or buffer[at : at + 3] == b"TAG":
+        if len(head := os.pread(file.fileno(), 8, at)) < 8 or head.startswith(b"TAG"):
             return chunks
-        name, size = struct.unpack_from("<4sI", buffer, at)
+        name, size = struct.unpack("<4sI", head)
         if not re.fullmatch(rb"[ -~]{4}", name) or (name != b"data" and at + 8 + size > end):
             chunks.warnings.append(f"its last {end - at:,} bytes are no WAV chunk, and are left out")
             return chunks
         at += 8
         if name == b"data":
-            size = _data_size(buffer, at, size, chunks)
+            size = _data_size(file, at, size, end - at, chunks)
             chunks.data.append((at, size))
         elif name in (b"fmt ", b"ds64", b"auxi"):
-            chunks.bodies.setdefault(name, buffer[at : at + min(size, 64)])
+            chunks.bodies.setdefault(name, os.pread(file.fileno(), min(size, 64), at))
         at += size + size % 2
     raise RecordingError(f"it has more than the limit of {limits.WAV_CHUNKS:,} chunks. Split the recording")
 
 
-def _data_size(buffer: mmap.mmap, at: int, size: int, chunks: _Chunks) -> int:
-    rest, large = len(buffer) - at, chunks.bodies.get(b"ds64", b"")
+def _data_size(file: BinaryIO, at: int, size: int, rest: int, chunks: _Chunks) -> int:
+    large = chunks.bodies.get(b"ds64", b"")
     if size == 0xFFFFFFFF and len(large) >= 16:
         (size,) = struct.unpack_from("<Q", large, 8)
 
     def ends_at(count: int) -> bool:
-        return count == rest or buffer[at + count : at + count + 4] in _AFTER_DATA
+        return count == rest or os.pread(file.fileno(), 4, at + count) in _AFTER_DATA
 
     if size <= rest and ends_at(size):
         return size
@@ -142,15 +143,7 @@ class _Packed:
 
     triples: Mapped
 
-    def open(self) -> Rows:
-        return _Widened(self.triples.open())
-
-
-@dataclass(frozen=True)
-class _Widened:
-    triples: Rows
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        wide = np.zeros((span.stop - span.start, 2, 4), np.uint8)
-        wide[..., 1:] = self.triples[span].view(np.uint8).reshape(-1, 2, 3)  # the high bytes, for int32's full scale
-        return wide.view("<i4")[..., 0]
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        self.triples.read_into(triples := np.empty(out.shape, "V3"), start)
+        wide = out.view(np.uint8).reshape(-1, 4)
+        wide[:, 0], wide[:, 1:] = 0, triples.view(np.uint8).reshape(-1, 3)  # the high bytes, for int32's full scale
