@@ -9,8 +9,9 @@ from rffm.apply.classifier import Classifier
 from rffm.apply.outputs import windows_table
 from rffm.apply.scanning import Recordings, Scan, open_all
 from rffm.apply.segments import Prediction, Summary, segments_of
-from rffm.apply.sigmf import annotating, names_of
+from rffm.apply.sigmf import annotating
 from rffm.files import new_folder
+from rffm.recordings import file_stems
 from rffm.recordings.finding import IGNORE
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def write_predictions(
 ) -> list[Summary]:
     """The same in bounded memory, into a new folder: `windows.csv`, and each recording as annotated SigMF."""
     scan = Scan(classifier, open_all(recordings, datatype, sample_rate), hop)
-    names, summaries = names_of(scan.recordings), []
+    names, summaries = file_stems(scan.recordings), []
     with new_folder(out) as folder, windows_table(folder, COLUMNS) as add_row:
         if sigmf:
             (folder / IGNORE).touch()  # or a search of a folder above would take these guesses for labels

@@ -29,10 +29,9 @@ def inspect(
     from rffm.recordings.finding import survey
     from rffm.recordings.levels import measure
 
-    if force and not datatype:
-        raise RffmError("--force needs a --datatype")
-    found, problems = survey(paths, datatype, force=force)
-    recordings = [recording.with_metadata(sample_rate, center_frequency) for recording in found]
+    if force and (datatype, sample_rate, center_frequency) == (None, None, None):
+        raise RffmError("--force needs a --datatype, a --sample-rate or a --center-frequency")
+    recordings, problems, notes = survey(paths, datatype, sample_rate, center_frequency, force=force or None)
     shown = []
     for recording in recordings:
         try:
@@ -42,23 +41,24 @@ def inspect(
             problems.append(str(error))
             continue
         shown.append(len(recording))
-        typer.echo(_json(recording, levels, picture) if as_json else _text(recording, levels, picture, datatype))
+        typer.echo(_json(recording, levels, picture) if as_json else _text(recording, levels, picture))
     if shown and not as_json:
         typer.echo(f"{_counted(len(shown), 'recording')}, {_counted(sum(shown), 'sample')}")
+    for note in notes:
+        typer.echo(printable(f"warning: {note}"), err=True)
     if problems:
         raise RecordingError("\n".join([f"{_counted(len(problems), 'path')} cannot be read:", *problems]))
 
 
-def _text(recording: "Recording", levels: "Levels", picture: Path | None, datatype: str | None) -> str:
+def _text(recording: "Recording", levels: "Levels", picture: Path | None) -> str:
     origins, rate, examples = recording.origins, recording.sample_rate, recording.examples
     tunings = list(dict.fromkeys(_hertz(capture.center_frequency, "Hz") for capture in recording.captures))
     labels = sorted({annotation.label for annotation in recording.annotations if annotation.label})
     length = _counted(len(recording), "sample") + (f", {len(recording) / rate:,.4g} s" if rate else "")
-    unforced = datatype and origins.datatype != "given" and recording.format in ("headerless", "SigMF")
     rows = [
         ("format", recording.format),
         ("length", length + f", in {len(recording.captures):,} captures" * (len(recording.captures) > 1)),
-        ("type", _from(recording.datatype.name, origins.datatype) + "; add --force to replace it" * bool(unforced)),
+        ("type", _from(recording.datatype.name, origins.datatype)),
         ("rate", _from(_hertz(rate, "S/s"), origins.sample_rate)),
         ("frequency", _from(listed(tunings, 6), origins.center_frequency)),
         (

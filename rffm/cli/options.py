@@ -23,9 +23,9 @@ Plugins = Annotated[
 ]
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")]
 Datatype = Annotated[
-    str | None, typer.Option(metavar="TYPE", help="For files that give no type, such as cu8 or ci16_le.")
+    str | None, typer.Option(metavar="TYPE", help="How the samples are stored, such as cu8 or ci16_le.")
 ]
-SampleRate = Annotated[float | None, typer.Option(metavar="HZ", help="For files that give no rate.")]
+SampleRate = Annotated[float | None, typer.Option(metavar="HZ", help="The sample rate of the recordings.")]
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="From `rffm finetune` or `rffm train-classifier`.")
 ]

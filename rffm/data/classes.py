@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from rffm.errors import ArgumentError, RecordingError, listed
-from rffm.recordings import Recording, RecordingWarning, find_recordings
-from rffm.recordings.finding import captures_in, survey
+from rffm.recordings import Recording, RecordingWarning
+from rffm.recordings.finding import captures_in, identity, survey
 from rffm.recordings.sigmf_metadata import tidy
 
 Labels = Literal["folders", "annotations"]
@@ -16,14 +16,22 @@ FORMS = "Give a folder with a folder for each class, SigMF with labelled annotat
 SETS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
-def find_classes(path: str | Path, datatype: str | None, labels: Labels | None) -> dict[Recording, str | None]:
+def find_classes(
+    path: str | Path, datatype: str | None, labels: Labels | None, sample_rate: float | None = None
+) -> dict[Recording, str | None]:
     """Each recording with the name of its class folder, or with None where its own labels count."""
     if labels not in (None, "folders", "annotations"):
         raise ArgumentError(f'labels must be "folders", "annotations" or None, not {labels!r}')
     root = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
     loose, files = _entries(root) if os.path.isdir(root) else ([root], {})  # noqa: PTH112
-    folders = {folder: find_recordings(found, datatype) for folder, found in files.items() if found}
-    if (labels or _choose(folders, loose, datatype)) == "folders":
+    entries = [*loose, *(folder for folder in files if files[folder])] or [root]
+    found = survey(entries, datatype, sample_rate)
+    folders: dict[Path, list[Recording]] = {}
+    for recording in found.recordings:
+        if (folder := next((x for x in recording.path.parents if x in files), None)) is not None:
+            folders.setdefault(folder, []).append(recording)
+    if (labels or _choose(folders, found.recordings)) == "folders":
+        found.check(ignored=loose)
         if not folders:
             raise RecordingError(f"{root}: it holds no class folder with captures in it")
         if labels is None and len(folders) > 1 and {folder.name.lower() for folder in folders} <= SETS:
@@ -33,13 +41,13 @@ def find_classes(path: str | Path, datatype: str | None, labels: Labels | None) 
             )
         _warn(root, "these folders hold no capture, and are no classes", [f.name for f in files if f not in folders])
         _warn(root, "these files are in no class folder, and are left out", [file.name for file in loose])
+        _check_links(files)
         return _by_folder(folders, warn=labels is None)
 
-    found = find_recordings(loose or root, datatype) if loose or not folders else []
-    reached = {(one.group, one.part): one for recordings in (*folders.values(), found) for one in recordings}
-    if not (labelled := [recording for recording in reached.values() if _labels(recording)]):
+    found.check()
+    if not (labelled := [recording for recording in found.recordings if _labels(recording)]):
         raise RecordingError(f"{root}: nothing in it has a label. {FORMS}")
-    _warn(root, "these recordings have no labels, and are left out", [x for x in reached.values() if not _labels(x)])
+    _warn(root, "these recordings have no labels, and are left out", [x for x in found.recordings if not _labels(x)])
     if labels is None and len(folders) > 1:
         _warn(root, "the annotations give the classes, and not the names of the folders", [f.name for f in folders])
     return dict.fromkeys(labelled)
@@ -62,10 +70,11 @@ def _labels(recording: Recording) -> set[str]:
     return {annotation.label for annotation in recording.annotations if annotation.label}
 
 
-def _choose(folders: dict[Path, list[Recording]], loose: list[Path], datatype: str | None) -> Labels:
+def _choose(folders: dict[Path, list[Recording]], found: list[Recording]) -> Labels:
     """Folders are classes, unless the labels in the files show that they are something else, such as days."""
     labels = [[_labels(recording) for recording in recordings] for recordings in folders.values()]
-    if not folders or (len(folders) == 1 and any(map(_labels, survey(loose, datatype)[0]))):
+    loose = set(found).difference(*folders.values())
+    if not folders or (len(folders) == 1 and any(map(_labels, loose))):
         return "annotations"
     mixed = any(len(set().union(*sets)) > 1 for sets in labels)
     return "annotations" if mixed and all(map(any, labels)) else "folders"
@@ -73,19 +82,24 @@ def _choose(folders: dict[Path, list[Recording]], loose: list[Path], datatype: s
 
 def _by_folder(folders: dict[Path, list[Recording]], warn: bool) -> dict[Recording, str | None]:
     classes: dict[Recording, str | None] = {}
-    owners: dict[object, Recording] = {}
     for folder, recordings in folders.items():
         for recording in recordings:
             if recording.examples:
                 raise RecordingError(f"{recording}: a RadioML file has classes of its own. Give it by itself")
-            if (first := owners.setdefault((recording.group, recording.part), recording)) is not recording:
-                raise RecordingError(f"{first} and {recording} are one file, in two classes. Remove one of the links")
             classes[recording] = tidy(folder.name)
     if warn:
         pairs = ((label, str(name)) for recording, name in classes.items() for label in _labels(recording))
         passed = sorted({label for label, name in pairs if label.casefold() != name.casefold()})
         _warn(next(iter(folders)).parent, "the folders give the classes, and not these labels of annotations", passed)
     return classes
+
+
+def _check_links(files: dict[Path, list[Path]]) -> None:
+    owners: dict[object, tuple[Path, Path]] = {}
+    for folder, paths in files.items():
+        for path in paths:
+            if (first := owners.setdefault(identity(path), (folder, path)))[0] != folder:
+                raise RecordingError(f"{first[1]} and {path} are one file, in two classes. Remove one of the links")
 
 
 def _warn(root: Path, text: str, names: Collection[object]) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits, screening
-from rffm.recordings.datatype import REAL, Datatype
+from rffm.recordings.datatype import REAL, Datatype, Given
 from rffm.recordings.headerless import bare
-from rffm.recordings.recording import GIVEN, Recording
+from rffm.recordings.recording import Recording
 from rffm.recordings.storage import Extent
 
 BLOCK_BYTES = 512
@@ -23,7 +23,7 @@ _TIME_UNITS = (0, 1)  # not stated, and seconds
 ORIGIN = "BLUE header"
 
 
-def read_blue(path: Path, datatype: str | None) -> list[Recording]:
+def read_blue(path: Path, given: Given) -> list[Recording]:
     file = screening.whole(path)
     header = file.head(BLOCK_BYTES)
     if len(header) < BLOCK_BYTES or header[:4] != b"BLUE" or not {header[4:8], header[8:12]} <= _ORDERS.keys():
@@ -48,8 +48,8 @@ def read_blue(path: Path, datatype: str | None) -> list[Recording]:
         raise RecordingError(f"its data_start and data_size, {start} and {size}, are impossible. Copy it again")
     if start + size > screening.whole(source).size:
         raise RecordingError(f"it is cut short: its header promises {size:,.0f} bytes of samples. Copy it again")
-    parsed = Datatype.parse(datatype) if datatype else Datatype.of(np.dtype(_ORDERS[header[8:12]] + _NUMBERS[number]))
-    recording = bare(source, "BLUE", Extent(source, int(start), int(size)), parsed, GIVEN if datatype else ORIGIN)
+    stated = Datatype.of(np.dtype(_ORDERS[header[8:12]] + _NUMBERS[number]))
+    recording = bare(source, "BLUE", Extent(source, int(start), int(size)), *given.choose(stated, ORIGIN, header=True))
 
     limits.check_metadata(extended)
     if extended > 0 and not 0 < block * BLOCK_BYTES <= file.size - extended:

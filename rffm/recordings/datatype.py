@@ -7,6 +7,7 @@ import numpy as np
 
 from rffm.errors import RecordingError
 
+GIVEN = "given"
 REAL = "rffm needs complex I/Q samples. Record I/Q, or leave the file out"
 
 
@@ -55,3 +56,22 @@ class Datatype(NamedTuple):
         if self.component.kind == "u":
             values -= 1
         return values.reshape(-1).view(np.complex64)
+
+
+class Given(NamedTuple):
+    """The user's datatype, as a reader gets it. `finding.py` decides what it replaces."""
+
+    datatype: Datatype | None = None
+    replaces_declared: bool = False  # an extension, or SigMF metadata
+    replaces_header: bool = False  # a container's own
+
+    def choose(self, stated: Datatype | str | None, origin: str, header: bool = False) -> tuple[Datatype, str]:
+        """Return the datatype to read with and its origin, for a file that states `stated`."""
+        if self.datatype and (stated is None or (self.replaces_header if header else self.replaces_declared)):
+            return self.datatype, GIVEN
+        if stated is None:
+            raise RecordingError(
+                f"its {origin} does not say how the samples are stored. Give the datatype (--datatype, or "
+                "data.datatype): cu8 for rtl_sdr, ci8 for HackRF, ci16_le for USRP, cf32_le for GNU Radio"
+            )
+        return Datatype.parse(stated) if isinstance(stated, str) else stated, origin

@@ -54,7 +54,7 @@ class _Chunked:
         return open_hdf5(self.path)[self.name]  # the file closes with its last dataset
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        dataset = opened(self)
+        dataset = opened(self.open)
         axis = next((axis for axis, size in enumerate(dataset.shape) if size > 1), 0)
         step = max(1, dataset.size // dataset.shape[axis] * dataset.dtype.itemsize // (2 * out.itemsize))
         first, skip = divmod(start, step)  # one index along the axis holds `step` samples

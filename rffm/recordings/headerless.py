@@ -4,8 +4,8 @@ from pathlib import Path
 
 from rffm.errors import RecordingError
 from rffm.recordings import names, screening
-from rffm.recordings.datatype import Datatype
-from rffm.recordings.recording import GIVEN, Capture, Origins, Recording
+from rffm.recordings.datatype import Datatype, Given
+from rffm.recordings.recording import Capture, Origins, Recording
 from rffm.recordings.storage import Extent, Mapped
 
 # URH's `.complex16u` and its kin count the bits of a pair; all others count those of one component.
@@ -34,16 +34,17 @@ def datatype_of(path: Path) -> str | None:
     return DATATYPES.get(path.suffix.lower())
 
 
-def read_headerless(path: Path, datatype: str | None) -> list[Recording]:
-    data, name = screening.whole(path), datatype or datatype_of(path)
+def read_headerless(path: Path, given: Given) -> list[Recording]:
+    data, suffix = screening.whole(path), path.suffix.lower()
     screening.check_bare(data.head(screening.HEAD_BYTES))
-    if name is None:
+    stated = datatype_of(path)
+    parsed, origin = given.choose(stated, "file name" if stated and suffix not in DATATYPES else "extension")
+    if suffix == ".data" and given.datatype not in (None, parsed):  # cu8 is only rtl_433's habit
         raise RecordingError(
-            "its extension does not say how the samples are stored. Give the datatype (data.datatype in a run, "
-            "--datatype to inspect): cu8 for rtl_sdr, ci8 for HackRF, ci16_le for USRP, cf32_le for GNU Radio"
+            "`.data` usually holds cu8, and another datatype was given for the files beside it. Say which it is: "
+            "give these files by themselves, or use --force"
         )
-    origin = GIVEN if datatype else "extension" if path.suffix.lower() in DATATYPES else "file name"
-    recording = bare(path, "headerless", data, Datatype.parse(name), origin)
+    recording = bare(path, "headerless", data, parsed, origin)
     screening.check_floats(recording)
     return [names.named(recording)]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import hdf5, limits, mat5, names
-from rffm.recordings.datatype import Datatype
+from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.headerless import bare
 from rffm.recordings.npy import is_vector
 from rffm.recordings.recording import Capture, Origins, Recording
@@ -17,7 +17,7 @@ ORIGIN = "MATLAB header"
 Variables = dict[str, Recording | None]  # the complex ones; None for a matrix
 
 
-def read_mat(path: Path, datatype: str | None) -> list[Recording]:
+def read_mat(path: Path, given: Given) -> list[Recording]:
     with limits.parsing("a MATLAB file"):  # the text at the start of the file does not tell the versions apart
         variables = _from_hdf5(path) if hdf5.is_hdf5(path) else _from_version_5(path)
     matrices = ", ".join(name for name, recording in variables.items() if recording is None)

@@ -54,9 +54,4 @@ def _hertz(text: str) -> float:
 
 def named(recording: Recording) -> Recording:
     """Fill in, from the file's name, what the file itself does not say."""
-    rate, frequency = parse_name(recording.path.stem)
-    rate = rate if recording.sample_rate is None else None
-    frequency = frequency if recording.center_frequency is None else None
-    if rate is not None or frequency is not None:
-        recording = recording.with_metadata(rate, frequency, origin="file name")
-    return recording
+    return recording.with_metadata(*parse_name(recording.path.stem), origin="file name", replace=False)

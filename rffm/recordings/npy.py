@@ -7,13 +7,13 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits, names
-from rffm.recordings.datatype import Datatype
+from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.headerless import bare
 from rffm.recordings.recording import Recording
 from rffm.recordings.storage import Extent
 
 
-def read_npy(path: Path, datatype: str | None) -> list[Recording]:
+def read_npy(path: Path, given: Given) -> list[Recording]:
     with limits.parsing("a NumPy array"), path.open("rb") as file:
         major, _ = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0

@@ -1,24 +1,22 @@
 """Which format reads a file. A new format is a file with a reader, and a row in the tables here."""
 
-import os
 import re
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from rffm.errors import RecordingError
 from rffm.recordings import headerless, screening, sigmf
 from rffm.recordings.blue import read_blue
-from rffm.recordings.datatype import Datatype
+from rffm.recordings.datatype import Given
 from rffm.recordings.mat import read_mat
 from rffm.recordings.npy import read_npy
 from rffm.recordings.radioml2016 import read_radioml2016
 from rffm.recordings.radioml2018 import read_radioml2018
-from rffm.recordings.recording import Recording, RecordingWarning
+from rffm.recordings.recording import Recording
 from rffm.recordings.urh import read_coco
 from rffm.recordings.wav import read_wav
 
-Reader = Callable[[Path, str | None], list[Recording]]  # takes the datatype that is to replace the file's
+Reader = Callable[[Path, Given], list[Recording]]
 
 # A header wins over the name: RadioML 2016 comes as `.dat`, and BLUE as `.tmp`.
 SIGNATURES: dict[bytes, Reader] = {
@@ -47,54 +45,14 @@ REFUSED = {
 }
 
 
-def open_recording(
-    path: str | Path,
-    datatype: str | None = None,
-    sample_rate: float | None = None,
-    center_frequency: float | None = None,
-    bandwidth: float | None = None,
-    *,
-    member: str | None = None,
-    channel: int | None = None,
-) -> Recording:
-    """Open a recording without loading its samples. Arguments win over what the file says.
-
-    Where a file holds several, `member` picks one of an archive or a MATLAB variable, and `channel` a channel.
-    """
-    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
-    held = recordings_in(path, lambda _: datatype)
-    if datatype and held[0].datatype != Datatype.parse(datatype):
-        raise RecordingError(f"{path}: its array is {held[0].datatype.name}, not {datatype}. Give no datatype")
-    picked = [
-        recording
-        for recording in held
-        if member in (None, recording.member, Path(recording.member or "").name)
-        and channel in (None, recording.channel or 0)
-    ]
-    if len(picked) != 1:
-        parts = "; ".join(recording.part or "channel 0" for recording in held[:8]) + "; ..." * (len(held) > 8)
-        problem = f"it holds {len(held):,} recordings" if picked else "it holds no such recording"
-        raise RecordingError(
-            f"{path}: {problem} (it has: {parts}). Pick one with member= or channel=, or use find_recordings for all"
-        )
-    warn_of(picked)
-    return picked[0].with_metadata(sample_rate, center_frequency, bandwidth)
-
-
-def recordings_in(path: Path, datatype_for: Callable[[Reader], str | None]) -> list[Recording]:
+def recordings_in(path: Path, given: Given) -> list[Recording]:
     try:
-        reader = _reader(path)
-        return reader(path, datatype_for(reader))
+        return _reader(path)(path, given)
     except OSError as error:
         other = "" if error.filename in (None, path, str(path)) else f": {Path(error.filename).name}"
         raise RecordingError(f"{path}: {error.strerror}{other}") from error
     except RecordingError as error:
         raise RecordingError(f"{path}: {error}") from error
-
-
-def warn_of(recordings: list[Recording]) -> None:
-    for text in dict.fromkeys(f"{recording.path}: {text}" for recording in recordings for text in recording.warnings):
-        warnings.warn(text, RecordingWarning, stacklevel=3)
 
 
 def _reader(path: Path) -> Reader:

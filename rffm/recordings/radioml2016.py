@@ -10,14 +10,14 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits
-from rffm.recordings.datatype import Datatype
+from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.recording import Capture, Examples, Origins, Recording
 from rffm.recordings.storage import Mapped, Scratch
 
 _LAYOUT = "RadioML 2016 is a dict from (modulation, SNR) to float arrays of shape (N, 2, length). Leave this file out"
 
 
-def read_radioml2016(path: Path, datatype: str | None) -> list[Recording]:
+def read_radioml2016(path: Path, given: Given) -> list[Recording]:
     mend = "Split it into several pickles"
     limits.check_expansion(path.stat().st_size, mend)
     with limits.parsing("a RadioML 2016 pickle"), path.open("rb") as file:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import hdf5, limits, screening
-from rffm.recordings.datatype import Datatype
+from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.recording import Capture, Examples, Origins, Recording
 
 # The order of Y's columns. The classes.txt that comes with the data has another, which is wrong.
@@ -20,7 +20,7 @@ CLASSES = (
 BLOCK_EXAMPLES = 1 << 16  # Y alone has half a gigabyte
 
 
-def read_radioml2018(path: Path, datatype: str | None) -> list[Recording]:
+def read_radioml2018(path: Path, given: Given) -> list[Recording]:
     with limits.parsing("HDF5"), hdf5.open_hdf5(path) as file:
         samples, one_hot, snr = map(hdf5.datasets_of(file).get, "XYZ")
         if samples is None or one_hot is None or snr is None or not _fits(samples, one_hot, snr):

@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import index
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from rffm.errors import RecordingError
-from rffm.recordings.datatype import Datatype
+from rffm.recordings.datatype import GIVEN, Datatype
 from rffm.recordings.storage import Mapped, Storage, opened
 
-GIVEN = "given"
+T = TypeVar("T", bound=Hashable)
 
 
 class RecordingWarning(UserWarning):
@@ -70,6 +73,7 @@ class Recording:
     bandwidth: float | None = None
     annotations: tuple[Annotation, ...] = ()
     examples: Examples | None = None
+    datetimes: dict[int, str] = dataclasses.field(default_factory=dict)  # SigMF's core:datetime, by capture start
     member: str | None = None  # its name in an archive, or its MATLAB variable
     channel: int | None = None  # None where the file has only one
     warnings: tuple[str, ...] = ()
@@ -116,7 +120,7 @@ class Recording:
             with contextlib.suppress(
                 OSError, ValueError, TypeError
             ):  # no room for a map; or reading says what is wrong
-                return opened(self.storage)[start:end]
+                return opened(self.storage.map)[start:end]
         return self.copy_stored(np.empty((end - start, 2), self.datatype.component), start)
 
     def copy_stored(self, out: np.ndarray, start: int) -> np.ndarray:
@@ -155,20 +159,54 @@ class Recording:
         center_frequency: float | None = None,
         bandwidth: float | None = None,
         origin: str = GIVEN,
+        replace: bool = True,
     ) -> "Recording":
-        """A copy in which each value that is not None replaces the file's."""
+        """Return a copy with the values that are not None. Unless `replace`, they only fill in what is unknown."""
         for name, value in ("sample_rate", sample_rate), ("bandwidth", bandwidth):
             if value is not None and not 0 < value < math.inf:
                 raise RecordingError(f"{self}: {name} must be a positive number of Hz, not {value}")
-        captures, origins = self.captures, self.origins
-        if sample_rate is not None:
-            origins = origins._replace(sample_rate=origin)
+        if center_frequency is not None and not math.isfinite(center_frequency):
+            raise RecordingError(f"{self}: center_frequency must be a number of Hz, not {center_frequency}")
+        new = self
+        if sample_rate and (replace or not self.sample_rate):
+            new = dataclasses.replace(new, sample_rate=sample_rate, origins=new.origins._replace(sample_rate=origin))
+        if bandwidth and (replace or not self.bandwidth):
+            new = dataclasses.replace(new, bandwidth=bandwidth)
         if center_frequency is not None:
-            if not math.isfinite(center_frequency):
-                raise RecordingError(f"{self}: center_frequency must be a number of Hz, not {center_frequency}")
-            captures = tuple(capture._replace(center_frequency=center_frequency) for capture in captures)
-            origins = origins._replace(center_frequency=origin)
-        sample_rate, bandwidth = sample_rate or self.sample_rate, bandwidth or self.bandwidth
-        return dataclasses.replace(
-            self, captures=captures, origins=origins, sample_rate=sample_rate, bandwidth=bandwidth
-        )
+            captures = tuple(
+                x._replace(center_frequency=center_frequency) if replace or x.center_frequency is None else x
+                for x in self.captures
+            )
+            source = origin if replace else self.origins.center_frequency or origin
+            new = dataclasses.replace(new, captures=captures, origins=new.origins._replace(center_frequency=source))
+        return new
+
+
+def short_names(items: Iterable[T]) -> dict[T, str]:
+    """Return a name for each recording or path: its file's, after as few folders as tell it from the others.
+
+    An item may also be the text of a recording, as in a Dataset's file column.
+    """
+    names: dict[T, str] = {}
+    # A slash within brackets belongs to the name of an archive's member.
+    parts = {item: re.split(r"/(?![^[]*\]$)", str(item)) for item in items}
+    distinct, depth = set(map(tuple, parts.values())), 0
+    while len(names) < len(parts):
+        depth += 1
+        counts = Counter(words[-depth:] for words in distinct)
+        for item, words in parts.items():
+            if counts[tuple(words[-depth:])] == 1:
+                names.setdefault(item, "/".join(words[-depth:]))
+    return {item: names[item] for item in parts}
+
+
+def file_stems(recordings: Iterable[Recording]) -> dict[Recording, str]:
+    """Return the short names in a form that can start the name of a new file: without extension or separators."""
+    recordings = list(recordings)
+    folders = short_names(recording.path.with_suffix("") for recording in recordings)
+    stems = {}
+    for recording in recordings:
+        stem = folders[recording.path.with_suffix("")]
+        words = [word for word in dict.fromkeys(recording.part.split("/")) if word not in ("", recording.path.stem)]
+        stems[recording] = re.sub(r"[^\w-]+", "_", " ".join([stem, *words])).encode()[-200:].decode(errors="ignore")
+    return stems

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from rffm.errors import RecordingError
-from rffm.recordings.recording import GIVEN, Recording
+from rffm.recordings.datatype import GIVEN
+from rffm.recordings.recording import Recording
 from rffm.recordings.storage import Extent
 
 HEAD_BYTES = 512
@@ -62,7 +63,7 @@ def check_floats(recording: Recording) -> None:
     if component.kind != "f":
         return
     stored = probe(recording)
-    mend = "Give the right datatype (to `rffm inspect`, --datatype with --force)"
+    mend = "Give the right datatype (--datatype, with --force if other files need another)"
     with np.errstate(all="ignore"):
         sizes = np.abs(stored)
         # Other types read as floats scatter over all exponents, and small integers become NaN or subnormal.

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 from rffm.errors import RecordingError
 from rffm.recordings import screening
 from rffm.recordings.archive import members_of
-from rffm.recordings.datatype import Datatype
-from rffm.recordings.recording import GIVEN, Annotation, Capture, Origins, Recording
+from rffm.recordings.datatype import Given
+from rffm.recordings.recording import Annotation, Capture, Origins, Recording
 from rffm.recordings.sigmf_metadata import CaptureSegment, Metadata, read_metadata
 from rffm.recordings.storage import Extent, Mapped
 
@@ -17,7 +17,7 @@ ARCHIVES = (".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.bz2", ".sigmf.zip")
 ORIGIN = "SigMF metadata"
 
 
-def read_pair(path: Path, datatype: str | None) -> list[Recording]:
+def read_pair(path: Path, given: Given) -> list[Recording]:
     """`path` is either file of the pair."""
     meta = path.with_suffix(META)
     if not meta.exists():
@@ -28,7 +28,7 @@ def read_pair(path: Path, datatype: str | None) -> list[Recording]:
         raise RecordingError(f"{meta.name} describes {data.name}, and not this file. Correct its core:dataset")
     if not data.exists():
         raise _missing(data.name)
-    return _recordings(data, metadata, screening.whole(data), datatype)
+    return _recordings(data, metadata, screening.whole(data), given)
 
 
 def describes(path: Path) -> bool:
@@ -37,7 +37,7 @@ def describes(path: Path) -> bool:
     return meta.is_file() and read_metadata(screening.whole(meta)).info.dataset == path.name
 
 
-def read_archive(path: Path, datatype: str | None) -> list[Recording]:
+def read_archive(path: Path, given: Given) -> list[Recording]:
     members, recordings, described = members_of(path, zipped=path.suffix.lower() == ".zip"), [], set()
     for name in sorted(name for name in members if name.endswith(META)):
         try:
@@ -45,7 +45,7 @@ def read_archive(path: Path, datatype: str | None) -> list[Recording]:
             described.add(data := str(meta.with_name(_dataset(metadata, meta.name))))
             if data not in members:
                 raise _missing(data)
-            recordings += _recordings(path, metadata, members[data], datatype, name.removesuffix(META))
+            recordings += _recordings(path, metadata, members[data], given, name.removesuffix(META))
         except RecordingError as error:
             raise RecordingError(f"{name}: {error}") from error
     if orphans := [name for name in members if name.endswith(DATA) and name not in described]:
@@ -67,15 +67,15 @@ def _dataset(metadata: Metadata, meta: str) -> str:
 
 
 def _recordings(
-    path: Path, metadata: Metadata, data: Extent, datatype: str | None, member: str | None = None
+    path: Path, metadata: Metadata, data: Extent, given: Given, member: str | None = None
 ) -> list[Recording]:
     """One for each channel."""
     info, segments = metadata.info, metadata.captures or [CaptureSegment.model_validate({})]
-    if not (name := datatype or info.datatype):
-        raise RecordingError("its metadata has no core:datatype. Add it to `global`")
     if len({segment.sample_rate for segment in segments} - {None}) > 1:
         raise RecordingError("its captures have different sample rates. Split it into a recording for each")
-    parsed, channels = Datatype.parse(name), info.num_channels
+    if not (info.datatype or given.datatype):
+        raise RecordingError("its metadata has no core:datatype. Add it to `global`, or give the datatype")
+    (parsed, origin), channels = given.choose(info.datatype, ORIGIN), info.num_channels
     # A dataset with a header may start with anything, text included.
     check = screening.check_download if segments[0].header_bytes else screening.check_bare
     check(data.head(screening.HEAD_BYTES))
@@ -90,11 +90,12 @@ def _recordings(
             runs.append((data.offset + headers + start * channels * parsed.sample_bytes, 0))
         runs[-1] = (runs[-1][0], runs[-1][1] + end - start)
         if end > start:
-            captures.append(Capture(start, end - start, segment.frequency))
+            captures.append(Capture(start, end - start, None if segment.baseband else segment.frequency))
 
     annotations, warnings = _annotations(metadata, captures, first_index, total)
+    datetimes = {start: x.datetime for x, start in zip(segments, starts, strict=True) if isinstance(x.datetime, str)}
     tuned = any(capture.center_frequency is not None for capture in captures)
-    origins = Origins(GIVEN if datatype else ORIGIN, ORIGIN if info.sample_rate else None, ORIGIN if tuned else None)
+    origins = Origins(origin, ORIGIN if info.sample_rate else None, ORIGIN if tuned else None)
     recordings = []
     for channel in range(channels):
         shifted = [(offset + channel * parsed.sample_bytes, count) for offset, count in runs if count]
@@ -108,6 +109,7 @@ def _recordings(
                 origins,
                 info.sample_rate,
                 annotations=annotations,
+                datetimes=datetimes,
                 member=member,
                 channel=channel if channels > 1 else None,
                 warnings=warnings,

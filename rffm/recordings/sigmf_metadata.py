@@ -46,6 +46,8 @@ class CaptureSegment(_Core):
     sample_start: Whole | None = None
     header_bytes: Whole = 0
     frequency: Number | None = None
+    baseband: bool = Field(False, alias="rffm:baseband")  # our writer's mark on a frequency of 0 that means unknown
+    datetime: object = None
     length: Whole | None = None  # SDRangel gives this in place of a start
     sample_rate: Number | None = Field(None, alias="sdrangel:sample_rate")
 

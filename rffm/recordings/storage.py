@@ -7,10 +7,10 @@ import os
 import tempfile
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from rffm.errors import RecordingError
 from rffm.recordings import limits
 
 BLOCK_BYTES = 1 << 24
+T = TypeVar("T")
 
 
 class Storage(Protocol):
@@ -26,9 +27,16 @@ class Storage(Protocol):
 
 
 @functools.lru_cache(maxsize=limits.OPEN_FILES)
-def opened(storage: Any) -> Any:
-    """Return `storage.open()`, which keeps a file open: a memory map or an HDF5 dataset."""
-    return storage.open()
+def opened(open_: Callable[[], T]) -> T:
+    """Return `open_()`, and keep it for the next call: a file, a memory map or an HDF5 dataset."""
+    return open_()
+
+
+class _Descriptor(int):
+    """Closed with its last reference, so one thread may read while another evicts it from the cache."""
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self)
 
 
 class Scratch:
@@ -84,7 +92,10 @@ class Mapped:
     def _starts(self) -> list[int]:
         return [0, *itertools.accumulate(count for _, count in self.runs)]
 
-    def open(self) -> np.ndarray:
+    def _open(self) -> int:
+        return _Descriptor(os.open(self.file, os.O_RDONLY))
+
+    def map(self) -> np.ndarray:
         """Return a memory map of the first run."""
         (offset, count), size = self.runs[0], self.component.itemsize
         with Path(self.file).open("rb") as file:
@@ -93,19 +104,13 @@ class Mapped:
 
     def read_into(self, out: np.ndarray, start: int) -> None:
         # Not through a map, which takes address space, reads far ahead, and ends the process if its file shrinks.
-        descriptor, starts, done = os.open(self.file, os.O_RDONLY), self._starts, 0
-        stride = 2 * out.itemsize * self.channels
-        try:
-            while done < len(out):
-                run = bisect_right(starts, at := start + done) - 1
-                count = min(len(out) - done, starts[run + 1] - at, BLOCK_BYTES // stride)
-                part = block = out[done : done + count]
-                if self.channels > 1:
-                    block = np.empty(((count - 1) * self.channels + 1, 2), out.dtype)
-                if os.preadv(descriptor, [block], self.runs[run][0] + (at - starts[run]) * stride) < block.nbytes:
-                    raise EOFError("it has become shorter")
-                if self.channels > 1:
-                    part[:] = block[:: self.channels]
-                done += count
-        finally:
-            os.close(descriptor)
+        descriptor, starts, stride = opened(self._open), self._starts, 2 * out.itemsize * self.channels
+        while len(out):
+            run = bisect_right(starts, start) - 1
+            count = min(len(out), starts[run + 1] - start, BLOCK_BYTES // stride)
+            block = out[:count] if self.channels == 1 else np.empty(((count - 1) * self.channels + 1, 2), out.dtype)
+            if os.preadv(descriptor, [block], self.runs[run][0] + (start - starts[run]) * stride) < block.nbytes:
+                raise EOFError("it has become shorter")
+            if self.channels > 1:
+                out[:count] = block[:: self.channels]
+            out, start = out[count:], start + count

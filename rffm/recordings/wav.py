@@ -11,8 +11,8 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits, names, screening
-from rffm.recordings.datatype import REAL, Datatype
-from rffm.recordings.recording import GIVEN, Capture, Origins, Recording
+from rffm.recordings.datatype import REAL, Datatype, Given
+from rffm.recordings.recording import Capture, Origins, Recording
 from rffm.recordings.storage import Mapped
 
 PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
@@ -30,13 +30,12 @@ class _Chunks:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_wav(path: Path, datatype: str | None) -> list[Recording]:
+def read_wav(path: Path, given: Given) -> list[Recording]:
     with path.open("rb") as file:
         chunks = _walk(file, path.stat().st_size)
-    parsed, width, rate = _format(chunks.bodies.get(b"fmt ", b""))
-    if datatype and Datatype.parse(datatype) != parsed:
-        parsed = Datatype.parse(datatype)
-        width = parsed.component.itemsize
+    stated, width, rate = _format(chunks.bodies.get(b"fmt ", b""))
+    parsed, origin = given.choose(stated, ORIGIN + ", widened from 24 bits" * (width == 3), header=True)
+    width = width if parsed == stated else parsed.component.itemsize
     if any(size % (2 * width) for _, size in chunks.data[: -1 if chunks.unfinished else None]):
         raise RecordingError("its data is no whole number of samples: it is damaged. Copy it again")
     runs = [(offset, size // (2 * width)) for offset, size in chunks.data if size >= 2 * width]
@@ -45,7 +44,6 @@ def read_wav(path: Path, datatype: str | None) -> list[Recording]:
 
     storage = _Packed(Mapped(path, np.dtype("V3"), runs)) if width == 3 else Mapped(path, parsed.component, runs)
     frequency, bandwidth = _tuning(chunks.bodies.get(b"auxi", b""), path)
-    origin = GIVEN if datatype else ORIGIN + ", widened from 24 bits" * (width == 3)
     recording = Recording(
         path,
         "WAV",

@@ -140,7 +140,7 @@ def test_no_window_or_annotation_crosses_a_retune(stored, tmp_path):
     assert pd.read_csv(tmp_path / "out" / "windows.csv")["offset"].tolist() == [0, 36, 110, 174, 236]
     notes = sigmf.fromfile(tmp_path / "out" / "a.sigmf-meta").get_annotations()
     keys = "core:sample_start", "core:sample_count", "core:freq_lower_edge"
-    assert [[note[key] for key in keys] for note in notes] == [[0, 100, -125e3], [110, 190, 110e6 - 125e3]]
+    assert [[note[key] for key in keys] for note in notes] == [[0, 100, -112.5e3], [110, 190, 110e6 - 112.5e3]]
 
 
 def test_files_of_one_name_stay_apart_and_are_copied_where_there_are_no_links(stored, labelled, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import resource
 import pytest
 
 import rffm
-from rffm.recordings import find_recordings
+from rffm.recordings import RecordingWarning, find_recordings, short_names
 from tests.package.recordings.writers import INT16, chunk, fmt, riff, write, write_sigmf
 
 
@@ -25,6 +25,40 @@ def test_a_folder_gives_each_capture_once(tmp_path):
     expected = own | {"b.bin": "cu16_le", "c.raw": "cu16_le"}
     assert sorted(types([tmp_path, tmp_path / "deep"], "cu16_le")) == sorted(expected.items())
     assert dict(types([tmp_path], "cu16_le", force=True)) == dict.fromkeys(expected, "cu16_le") | {"e.bin": "ci16_le"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_file_is_found_as_it_is_opened(tmp_path):
+    path = write_sigmf(tmp_path / "a", bytes(8), [{"frequency": 5}], sample_rate=1e6)
+    for found in rffm.open_recording(path, "cu16_le", 2e6, 0, 3), *find_recordings(path, "cu16_le", 2e6, 0, 3):
+        assert (len(found), found.sample_rate, found.center_frequency, found.bandwidth) == (2, 2e6, 0, 3)
+    assert find_recordings(found, sample_rate=7)[0].sample_rate == 7
+
+
+def test_a_given_value_wins_unless_it_fits_some_of_the_files(tmp_path):
+    def found(**options):
+        return [(x.datatype.name, x.sample_rate) for x in find_recordings(tmp_path, "cu16_le", 1e6, **options)]
+
+    write(tmp_path / "a_250k.cu8", bytes(8))
+    write(tmp_path / "b.wav", riff(fmt(), chunk(b"data", INT16)))
+    with pytest.warns(RecordingWarning) as caught:
+        assert found() == [("cu16_le", 1e6), ("ci16_le", 1e6)]
+    replaced, fixed, rate = (str(warning.message) for warning in caught)
+    assert "replaces what these state: a_250k.cu8 (cu8)" in replaced
+    assert "state their own: b.wav (ci16_le)" in fixed
+    assert "replaces what these state: a_250k.cu8 (250000.0), b.wav (48000.0)" in rate
+    assert found(force=False) == [("cu8", 250e3), ("ci16_le", 48e3)]
+
+    write(tmp_path / "c.raw", bytes(8))
+    with pytest.warns(RecordingWarning, match="is not used for these"):
+        assert found() == [("cu8", 250e3), ("ci16_le", 48e3), ("cu16_le", 1e6)]
+    assert found(force=True) == [("cu16_le", 1e6), ("ci16_le", 1e6), ("cu16_le", 1e6)]
+
+
+def test_short_names_tell_files_of_one_name_apart():
+    names = {"/d/x/a.cu8": "x/a.cu8", "/d/y/z/a.cu8": "y/z/a.cu8", "/d/z/a.cu8": "d/z/a.cu8", "/d/b [m/m]": "b [m/m]"}
+    assert short_names(names) == names
+    assert short_names(["a", "x/a", "a"]) == {"a": "a", "x/a": "x/a"}
 
 
 def test_two_descriptions_of_one_dataset_must_agree(tmp_path):

@@ -27,7 +27,7 @@ def test_values_come_with_their_origins(tmp_path):
     for part in "64 samples", "ci16_le (extension)", "250 kS/s (file name)", "433.92 MHz (file name)":
         assert part in text
     assert "1 MS/s (given)" in run(path, "--sample-rate", "1e6").output
-    assert "add --force" in run(path, "--datatype", "cu8").output
+    assert "replaces what these state: g001_433.92M_250k.cs16 (ci16_le)" in run(tmp_path, "--datatype", "cu8").output
     row = json.loads(run(path, "--datatype", "cu8", "--force", "--json").output)
     assert (row["samples"], row["origins"]["datatype"], row["center_frequency"]) == (128, "given", 433.92e6)
 

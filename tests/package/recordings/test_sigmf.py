@@ -198,3 +198,20 @@ def test_limits(tmp_path, monkeypatch):
     refused(write_archive(tmp_path / "c.sigmf.zip"), "expands to more")
     monkeypatch.setattr(limits, "ARCHIVE_MEMBERS", 4)
     refused(write_archive(tmp_path / "c.sigmf"), "limit of 4 members")
+
+
+def test_what_is_written_reads_back(tmp_path):
+    captures = [{"sample_start": 0, "datetime": "2025-03-04T10:20:30Z"}, {"sample_start": 32, "frequency": 1e9}]
+    source = rffm.open_recording(write_sigmf(tmp_path / "a", INT8, captures, sample_rate=1e6))
+    with rffm.recordings.write_sigmf(tmp_path / "b.sigmf-meta", source, {"core:author": "me"}) as annotations:
+        annotations.add(0, 8, "x", {"rffm:snr_db": 3})
+        annotations.add(40, 8, "y", band=(-1e3, 2e3))
+    copy, metadata = rffm.open_recording(tmp_path / "b.sigmf-meta"), json.loads((tmp_path / "b.sigmf-meta").read_text())
+    assert_holds(copy)
+    assert (copy.captures, copy.datetimes) == (source.captures, {0: "2025-03-04T10:20:30Z"})
+    assert copy.annotations == ((0, 8, "x", 9e5, (("rffm:snr_db", 3),)), (40, 8, "y", 3e3, ()))
+    assert [x["core:frequency"] for x in metadata["captures"]] == [0, 1e9]  # IQEngine needs one
+    assert [x["core:freq_lower_edge"] for x in metadata["annotations"]] == [-4.5e5, 1e9 - 1e3]
+    with rffm.recordings.write_sigmf(tmp_path / "c.sigmf-data", SAMPLES.astype("c16").reshape(2, 4, 8)):
+        pass
+    assert_holds(rffm.open_recording(tmp_path / "c.sigmf-meta"))
