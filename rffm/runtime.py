@@ -1,6 +1,7 @@
 """What `auto` means on this machine."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -75,7 +76,25 @@ def device_of(config: Machine) -> torch.device:
         return device
     if (device.index or 0) >= gpus:
         raise ConfigError(f"device: {name} was asked for, and torch sees {gpus} GPUs")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    check_gpu(device)
+    return device
+
+
+@functools.cache
+def check_gpu(device: torch.device) -> None:
+    """Raise unless a kernel launches on the GPU: torch also lists cards that it was not built for, or that are busy."""
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError as error:
+        card = torch.cuda.get_device_properties(device)
+        cause, advice = str(error).partition("\n")[0], "Choose another device"
+        if "no kernel image" in cause:
+            cause = f"torch {torch.__version__} was built for {', '.join(torch.cuda.get_arch_list())}"
+            advice = "Install a build of torch for this card (https://pytorch.org/get-started/locally/)"
+        raise ConfigError(
+            f"device: {device} ({card}) cannot be used: {cause}. {advice}, or set device to cpu"
+        ) from error
 
 
 @contextlib.contextmanager

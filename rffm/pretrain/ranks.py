@@ -112,13 +112,22 @@ class Ranks:
             yield
         except RuntimeError as error:
             self._lost = True
-            # Less gloo's source line and advice.
-            reason = re.sub(r"^\[.*?\] ", "", str(error).strip()).partition(". ")[0]
-            raise LostRankError(f"rank {self.rank} has lost another rank ({reason:.200})") from error
+            raise LostRankError(f"rank {self.rank} {_explain(error)}") from error
 
     @functools.cached_property
     def _nccl(self) -> Any:
         return dist.new_group(backend="nccl")
+
+
+def _explain(error: RuntimeError) -> str:
+    """Describe a failed collective. Gloo gives the cause in its first sentence, and NCCL in its last."""
+    text = " ".join(str(error).partition("\nException raised from")[0].split())
+    if "nccl" not in text.lower():
+        cause = re.sub(r"^\[.*?\] ", "", text).partition(". ")[0]  # without the source line
+        return f"has lost another rank ({cause:.200})"
+    text = re.sub(r"^NCCL error in: \S+ ", "", text).rstrip(".")
+    advice = ". NCCL needs more shared memory than a container has by default: give Docker --shm-size=1g or --ipc=host"
+    return f"failed in NCCL: {text}{advice if '/dev/shm' in text else ''}"
 
 
 @functools.cache

@@ -7,9 +7,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from rffm.checkpoint import checkpoints, read_stored, step_of
+from rffm.errors import RffmError
 from rffm.pretrain import pretrain
+from rffm.pretrain.ranks import Ranks
 from tests.package import ranked
 from tests.package.runs import PATIENCE, arguments, assert_same_end, new_store, on_ranks, short, write_recordings
 from tests.support import ROOT, variables
@@ -117,3 +120,27 @@ def test_torchrun_restarts_after_a_kill_and_the_run_finishes(tmp_path, data, alo
     assert process.returncode == 0
     assert re.search(r"step [5-7]/10  resuming", output)
     assert_same_end(tmp_path / "run", alone, **CLOSE)
+
+
+NCCL_ERROR = """NCCL error in: c10d/NCCLUtils.cpp:94, unhandled system error, NCCL version 2.28.9
+ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.
+Last error:
+{}"""
+
+
+@pytest.mark.parametrize(
+    ("cause", "ending"),
+    [
+        ("Error while creating shared memory segment /dev/shm/nccl-a1 (size 7340384)", "--shm-size=1g or --ipc=host"),
+        ("socketStartConnect: Connection refused", "Connection refused"),
+    ],
+)
+def test_an_nccl_error_keeps_its_cause(cause, ending, monkeypatch):
+    error = torch.distributed.DistBackendError(NCCL_ERROR.format(cause))
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: ranked.fail(error))
+    (ranks := Ranks()).size = 2
+    with pytest.raises(
+        RffmError, match=f"^rank 0 failed in NCCL: unhandled system error.*{re.escape(cause)}"
+    ) as raised:
+        ranks.add_up(torch.ones(1))
+    assert str(raised.value).endswith(ending)

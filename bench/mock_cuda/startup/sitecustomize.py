@@ -1,6 +1,6 @@
 """Python imports this first in every process on the mock. It supplies the values that the host reads from the card.
 
-Kernels compute nothing, so one rule stands in for them all: a float is between 1 and 2, a bool is True, and an integer
+Kernels compute nothing, so one rule stands in for them all: a float is about 1, a bool is True, and an integer
 is 0. Flags then say that all is well, sums are positive, and an index is in range.
 """
 
@@ -39,7 +39,7 @@ def _copy(original: Callable[[], Tensor], target: Tensor, source: Tensor, non_bl
     if target.is_cpu and source.dtype == torch.bool:
         target.fill_(True)
     elif target.is_cpu and target.is_floating_point():
-        target.uniform_(1, 2, generator=_generator)  # not all alike, or a covariance would be singular
+        target.uniform_(1, 1.01, generator=_generator)  # not all alike, or a covariance would be singular
     return target
 
 
