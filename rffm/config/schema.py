@@ -100,6 +100,7 @@ class SourceConfig(Description):
 class DataConfig(Description):
     paths: tuple[FilePath, ...] = ()
     sources: tuple[SourceConfig, ...] = ()
+    replace_metadata: bool = True
     batch_size: Count = 32
     patches: Annotated[Count, Field(ge=2)] = 64
     validation_share: UnderOne = 0.1

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH, PatchBatch
-from rffm.config import Config, DataConfig
+from rffm.config import Config, DataConfig, SourceConfig
 from rffm.config.loading import anchored
 from rffm.config.schema import Description
+from rffm.data.corpus import open_corpus
 from rffm.data.prepare import scaled_batch
-from rffm.data.spans import Span, find_spans
-from rffm.data.split import split
-from rffm.data.windows import DRAWS, Generated, Recorded, Windows, seeds_of
+from rffm.data.segments import Segments
+from rffm.data.sources import DRAWS, Generated, Recorded, Windows, seeds_of
+from rffm.data.split import split_segments
 from rffm.errors import ConfigError, RecordingError, RffmError
 
 CPU = torch.device("cpu")
@@ -113,17 +114,18 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
         source = Generated(window, data)
         return Batches(source, config, training=True), Batches(source, config, False) if data.validation_share else None
 
-    def usable(spans: list[Span]) -> list[Span]:
-        return [span for span in spans if span.length > patch_size]  # or it holds no target
+    def usable(segments: Segments) -> Segments:
+        return segments[segments.length > patch_size]  # or it holds no target
 
-    kept, held_out = [], []
-    for groups in find_spans(data):  # each source is split alone, so that none is held out whole
-        sides = split(list(filter(None, map(usable, groups))), data.validation_share, window, config.seed)
-        kept += usable(sides[0])
-        held_out += usable(sides[1])
-    if not kept:
+    def batches(segments: Segments, training: bool) -> Batches:
+        return Batches(Recorded(segments, corpus, window, patch_size), config, training)
+
+    corpus, numbers = open_corpus(data), dict[SourceConfig, int]()
+    segments = usable(Segments.of([*corpus]))
+    sources = segments.each(lambda recording: numbers.setdefault(corpus[recording], len(numbers)))
+    if not segments:
         raise RecordingError(
             f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict"
         )
-    validation = Batches(Recorded(held_out, window, patch_size), config, training=False) if held_out else None
-    return Batches(Recorded(kept, window, patch_size), config, training=True), validation
+    kept, held_out = map(usable, split_segments(segments, sources, data.validation_share, window, config.seed))
+    return batches(kept, True), batches(held_out, False) if held_out else None

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from rffm.data.split import Origins
 from rffm.errors import ArgumentError, listed
 
 RAILS = ["I", "Q"]
@@ -23,6 +24,25 @@ def column_of(df: pd.DataFrame, name: Hashable) -> pd.Series:
         raise ArgumentError(f"the data has no column {name!r} of metadata. It has {listed(others) or 'none'}")
     column = df[name]
     return column.map(_hashable) if pd.api.types.infer_dtype(column).startswith("mixed") else column
+
+
+def codes_of(df: pd.DataFrame, names: Iterable[Hashable]) -> np.ndarray:
+    """Return a number from 0 for each row, which is the same for rows that agree in these columns."""
+    codes = np.zeros(len(df), np.int64)
+    for name in names:
+        column, values = pd.factorize(column_of(df, name), use_na_sentinel=False)
+        codes = pd.factorize(codes * len(values) + column)[0]
+    return codes
+
+
+def origins_of(df: pd.DataFrame, window: int) -> Origins:
+    """Return where each row is from. Rows that give no place are taken to follow each other in one clip."""
+    rows, recordings = np.arange(len(df)), pd.factorize(column_of(df, RECORDING))[0]
+    recordings = pd.factorize(np.where(recordings < 0, -1 - rows, recordings))[0]  # from no file: alone
+    known = {CLIP, OFFSET} <= set(df.columns)
+    clips, offsets = df[[CLIP, OFFSET]].to_numpy(float).T if known else np.full((2, len(df)), np.nan)
+    offsets = np.where(np.isnan(offsets), rows * window, offsets)
+    return Origins(recordings, np.nan_to_num(clips).astype(np.int64), offsets.astype(np.int64))
 
 
 def check_names(names: Iterable[str]) -> None:

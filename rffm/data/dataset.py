@@ -10,9 +10,20 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from rffm.data.columns import MODULATION, ORIGIN, RAILS, RECORDING, by_position, check_names, column_of
+from rffm.data.columns import (
+    LABEL,
+    MODULATION,
+    ORIGIN,
+    RAILS,
+    RECORDING,
+    by_position,
+    check_names,
+    codes_of,
+    column_of,
+    origins_of,
+)
 from rffm.data.encoder import Encoder
-from rffm.data.holdout import hold_out
+from rffm.data.split import split_rows
 from rffm.data.stored import Stored, cells
 from rffm.errors import ArgumentError, NonFiniteError, check_seed, check_share
 
@@ -138,7 +149,14 @@ class Dataset:
         check_seed(seed)
         data, columns = self.select(self.positions(mask)), [on] if isinstance(on, str) else [] if on is None else [*on]
         generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
-        rest, part = hold_out(data.df, frac, columns, data.input_samples, generator)
+        df, window = data.df, data.input_samples
+        label = [name for name in (LABEL, MODULATION) if name in df.columns][:1] or columns
+        classes, origins = codes_of(df, label), origins_of(df, window) if RECORDING in df.columns else None
+        names = column_of(df, label[0]).array if label else np.broadcast_to("the data", len(df))
+        strata = classes if origins and not columns else codes_of(df, columns)
+        rest, part = map(np.flatnonzero, split_rows(strata, classes, names, origins, window, frac, generator))
+        if not len(rest) or not len(part):
+            raise ArgumentError(f"{len(df):,} examples are too few to split: no class has two that share no samples")
         return data.select(generator.permutation(rest)), data.select(generator.permutation(part))
 
     def signals(self, rows: np.ndarray | Tensor | Sequence[int] | slice) -> Tensor:

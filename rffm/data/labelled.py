@@ -1,22 +1,26 @@
 """Labelled recordings to a Dataset whose samples stay in their files."""
 
+import hashlib
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from rffm.data.classes import Labels, find_classes
-from rffm.data.clips import LENGTH, SOURCE, clips_of
 from rffm.data.columns import CLIP, FILE, LABEL, MODULATION, OFFSET, RAILS, RECORDING, SAMPLE_RATE, SNR
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
+from rffm.data.segments import Segments, Sliding
 from rffm.data.stored import Stored, StoredDtype
-from rffm.errors import ArgumentError, RecordingError, check_count, listed
-from rffm.recordings import Recording, RecordingWarning
+from rffm.errors import RecordingError, check_count, listed
+from rffm.recordings import Annotation, Recording, RecordingWarning
 
 WINDOW = 1024  # the longest that is chosen unasked
+SNR_FIELD = "rffm:snr_db"
+MOST_FIELDS = 32
 
 
 def load_labelled(
@@ -27,25 +31,22 @@ def load_labelled(
     labels: Labels | None = None,
     longest_window: int = WINDOW,
 ) -> tuple[Dataset, Encoder]:
-    """Windows of `window` samples from a folder of class folders, from annotated SigMF, or from a RadioML file.
+    """Return windows of `window` samples from a folder of class folders, from annotated SigMF, or from a RadioML file.
 
-    `datatype` and `sample_rate` are for files that give none. `labels` settles whether folders or annotations give
+    `datatype` and `sample_rate` are as in `find_recordings`. `labels` settles whether folders or annotations give
     the classes, where there are both. With no `window`, it is the median clip, or `longest_window` if that is less.
     """
     if window is not None:
         check_count("window", window)
-    if sample_rate is not None and not 0 < sample_rate < np.inf:
-        raise ArgumentError(f"sample_rate must be a positive number of Hz, not {sample_rate}")
-    classes = find_classes(path, datatype, labels)
-    recordings, clips = tuple(classes), clips_of(classes)
-    longest = clips.groupby(LABEL)[LENGTH].max()
-    if examples := recordings[0].examples if len(recordings) == 1 else None:
+    clips, table = _clips(find_classes(path, datatype, labels, sample_rate))
+    longest = pd.Series(clips.length).groupby(table[LABEL]).max()
+    if examples := clips.recordings[0].examples if len(clips.recordings) == 1 else None:
         le = Encoder([name for name in examples.classes if name in longest.index], MODULATION)
         window = window or examples.length
     else:
         le = Encoder(sorted(longest.index, key=_natural), LABEL)
         if window is None:
-            usual = int(min(longest_window, clips[LENGTH].median()))
+            usual = int(min(longest_window, np.median(clips.length)))
             if (window := min(usual, int(longest.min()))) < usual / 2:
                 text = f"{path}: the window is {window:,} samples and not {usual:,}, to fit {longest.idxmin()}'s clips"
                 warnings.warn(text, RecordingWarning, stacklevel=2)
@@ -55,12 +56,12 @@ def load_labelled(
             f"{path}: every clip of {listed(lost.index)} is shorter than a window of {window:,} samples. "
             f"Give longer clips, or use a window of {lost.min():,} or less"
         )
-    if short := int((clips[LENGTH] < window).sum()):
+    if short := int((clips.length < window).sum()):
         text = (
             f"{path}: {short:,} of {len(clips):,} clips are shorter than a window of {window:,} samples, and left out"
         )
         warnings.warn(text, RecordingWarning, stacklevel=2)
-    return Dataset(_tile(clips, recordings, int(window), sample_rate).rename(columns={LABEL: le.label_name})), le
+    return Dataset(_tile(clips, table, int(window)).rename(columns={LABEL: le.label_name})), le
 
 
 def _natural(name: str) -> list[str | int]:
@@ -68,20 +69,75 @@ def _natural(name: str) -> list[str | int]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def _tile(clips: pd.DataFrame, recordings: tuple[Recording, ...], window: int, rate: float | None) -> pd.DataFrame:
-    counts = clips[LENGTH].to_numpy() // window
-    rows = clips.take(np.repeat(np.arange(len(clips)), counts)).reset_index(drop=True)
-    within = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)
-    sources, starts = rows[SOURCE].to_numpy(copy=True), rows[CLIP].to_numpy() + within * window
+def _clips(classes: dict[Recording, str | None]) -> tuple[Segments, pd.DataFrame]:
+    """Return the segments that have one label and no retune, and a table of what is known of each."""
+    parts = [_examples(recording) for recording in classes if recording.examples]
+    if annotated := {recording: folder for recording, folder in classes.items() if not recording.examples}:
+        parts.append(_annotations(annotated))
+    segments, tables = zip(*parts, strict=True)
+    clips = Segments.concat(segments)
+    return clips, pd.concat(tables, ignore_index=True).assign(**{CLIP: clips.start})
+
+
+def _number(recording: Recording) -> int:
+    """The same whenever the recording is loaded, so that datasets can be joined. It is exact as a float too."""
+    return int.from_bytes(hashlib.blake2b(ascii(recording.group).encode(), digest_size=8).digest()) >> 12
+
+
+def _examples(recording: Recording) -> tuple[Segments, pd.DataFrame]:
+    """Return the examples of a data set, each of which counts as a recording."""
+    assert recording.examples
+    examples, clips = recording.examples, Segments.of([recording])
+    labels, numbers = pd.Index(examples.classes).take(examples.labels), _number(recording) + np.arange(len(clips))
+    return clips, pd.DataFrame({LABEL: labels, SNR: examples.snr, RECORDING: numbers})
+
+
+def _annotations(classes: dict[Recording, str | None]) -> tuple[Segments, pd.DataFrame]:
+    """Return the annotations that count, cut at retunes, with the commonest of their fields as further columns."""
+    recordings = tuple(classes)
+    notes = [(source, note) for source, x in enumerate(recordings) for note in _marked(x, classes[x])]
+    marked = Segments(recordings, *np.array([(source, note.start, note.length) for source, note in notes]).T)
+    reach = pd.Series(marked.end).groupby(marked.source).cummax().to_numpy()
+    if shared := int(((marked.start[1:] < reach[:-1]) & (np.diff(marked.source) == 0)).sum()):
+        text = f"{shared:,} annotations overlap one with another label. Windows are not filtered, so they hold both"
+        warnings.warn(text, RecordingWarning, stacklevel=4)
+    fields = [dict(note.fields) for _, note in notes]
+    keys = [key for key, _ in Counter(key for row in fields for key in row).most_common(MOST_FIELDS)]
+    table = pd.DataFrame({LABEL: [note.label for _, note in notes], RECORDING: marked.each(_number)})
+    table = table.assign(**{key: [row.get(key, np.nan) for row in fields] for key in keys})
+    if SNR_FIELD in keys:
+        table[SNR] = pd.to_numeric(table.pop(SNR_FIELD), errors="coerce")
+    clips, rows = marked.within(Segments.of(recordings))
+    return clips, table.take(rows)
+
+
+def _marked(recording: Recording, folder: str | None) -> list[Annotation]:
+    """Return the annotations that count, in order of time. Of two with one label, the first keeps any overlap."""
+    wanted = [note for note in recording.annotations if note.label]
+    if folder is not None:
+        wanted = [note._replace(label=folder) for note in wanted if str(note.label).casefold() == folder.casefold()]
+    marked, reach = [], Counter[str | None]()
+    for note in sorted(wanted, key=lambda note: note.start) or [Annotation(0, len(recording), folder)]:
+        start, end = max(note.start, reach[note.label]), note.start + note.length
+        if end > start:
+            marked.append(note if start == note.start else note._replace(start=start, length=end - start))
+            reach[note.label] = end
+    return sorted(marked, key=lambda note: note.start)
+
+
+def _tile(clips: Segments, table: pd.DataFrame, window: int) -> pd.DataFrame:
+    """Return a row for each window of the clips."""
+    windows, within = Sliding(clips, window)[:]
+    rows = table.take(within).reset_index(drop=True)
     rows = rows.assign(
-        **{name: Stored(StoredDtype(rail, window), recordings, sources, starts) for rail, name in enumerate(RAILS)},
+        **{name: Stored(StoredDtype(rail, window), windows) for rail, name in enumerate(RAILS)},
         **{
-            FILE: pd.Index([str(recording) for recording in recordings]).take(sources),
-            OFFSET: starts.copy(),
-            SAMPLE_RATE: np.array([recording.sample_rate or rate for recording in recordings], float)[sources],
+            FILE: pd.Index([*map(str, windows.recordings)]).take(windows.source),
+            OFFSET: windows.start.copy(),
+            SAMPLE_RATE: windows.each(lambda recording: recording.sample_rate, float),
         },
     )
     if SNR in rows and (rows[SNR] % 1 == 0).all():
         rows[SNR] = rows[SNR].astype(np.int64)
     first = [name for name in (*RAILS, LABEL, SNR, FILE, OFFSET, SAMPLE_RATE, RECORDING, CLIP) if name in rows]
-    return rows[[*first, *rows.columns.drop([*first, SOURCE, LENGTH])]]
+    return rows[[*first, *rows.columns.drop(first)]]

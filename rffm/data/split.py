@@ -1,60 +1,190 @@
-"""Training and validation spans that share no sample."""
+"""Training and held-out data that share no sample: for the segments of pretraining, and for the rows of a Dataset.
 
-import itertools
+Rows are held out in units that stay together: recordings or, where those are too few, parts of them in time. Units,
+strata and classes are arrays with a code from 0 for each row. Units are held out in the order of their codes.
+"""
+
+import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rffm.data.spans import Span
+from rffm.data.segments import Segments
+from rffm.errors import listed
+from rffm.recordings import RecordingWarning
 
-FEWEST_TO_SPLIT_BY_RECORDING = 5
-
-
-def split(groups: list[list[Span]], share: float, window: int, seed: int) -> tuple[list[Span], list[Span]]:
-    """Hold out `share` of one source's recordings, and of each data set's examples."""
-    if not share:
-        return list(itertools.chain(*groups)), []
-    recordings = [spans for spans in groups if spans[0].examples is None]
-    if len(recordings) >= FEWEST_TO_SPLIT_BY_RECORDING:
-        held = _held_out([sum(span.length for span in spans) for spans in recordings], share, seed)
-        training, validation = (
-            [span for i, spans in enumerate(recordings) if (i in held) == side for span in spans]
-            for side in (False, True)
-        )
-    else:
-        sides = [_by_time(spans, share, window) for spans in recordings]
-        training, validation = ([span for side in sides for span in side[i]] for i in range(2))
-    for span in itertools.chain(*groups):
-        if span.examples is not None:
-            for spans, side in zip((training, validation), _deal(len(span.examples), share, seed), strict=True):
-                spans += [span._replace(examples=span.examples[side])] if len(side) else []
-    return training, validation
+FEWEST_RECORDINGS = 5  # in a source of pretraining, or else it is split by time
+NEVER = np.iinfo(np.int64).max
+FEW_RECORDINGS = (
+    "too few recordings to hold one out for {}: parts of one recording are on both sides of the split, so accuracy may "
+    "be higher than on new recordings"
+)
+ALL_OVERLAP = "nothing of {} is held out, since its windows share samples with those that are needed for training"
 
 
-def _held_out(sizes: list[int], share: float, seed: int) -> set[int]:
-    """A random `share` of the recordings, passing over any that would take too many of the samples with it."""
-    room, count = sum(sizes) * max(0.25, min(2 * share, (1 + share) / 2)), max(1, round(share * len(sizes)))
-    held: set[int] = set()
-    for i in np.random.default_rng(seed).permutation(len(sizes)).tolist():
-        if len(held) < count and sizes[i] <= room:
-            held.add(i)
-            room -= sizes[i]
-    return held
+def split_segments(
+    segments: Segments, sources: np.ndarray, fraction: float, window: int, seed: int
+) -> tuple[Segments, Segments]:
+    """Return the segments to train on and those to validate on, some of them empty. Each source is split alone."""
+    if not fraction:
+        return segments, segments[:0]
+    order = np.lexsort((segments.each(lambda x: x.examples is not None), sources))
+    segments, sources = segments[order], sources[order]
+    groups: dict[object, int] = {}
+    units = segments.each(lambda x: groups.setdefault(x.group, len(groups)))
+    held, few = _shuffled(segments, units, sources, fraction, seed)
+
+    # Of too few recordings, the end of each is held out, if a window fits on each side of a gap of one window.
+    first, end = np.full(units.max() + 1, NEVER), np.zeros(units.max() + 1, np.int64)
+    np.minimum.at(first, units, segments.start)
+    np.maximum.at(end, units, segments.end)
+    cut = end - np.maximum(window, np.round(fraction * (end - first)).astype(np.int64))
+    cut = np.where(few & (cut - first >= 2 * window)[units], cut[units], np.where(held, 0, NEVER))
+    return segments.clipped(0, cut - window), segments.clipped(cut, NEVER)
 
 
-def _deal(count: int, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    held, order = min(max(1, round(share * count)), count - 1), np.random.default_rng(seed).permutation(count)
-    return np.sort(order[held:]), np.sort(order[:held])
+def _shuffled(
+    segments: Segments, units: np.ndarray, sources: np.ndarray, fraction: float, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows to hold out whole, and those to split by time."""
+    held, few = np.zeros((2, len(segments)), bool)
+    examples = segments.each(lambda x: x.examples is not None)
+    for unit in np.unique(units[examples]):
+        rows = np.random.default_rng(seed).permutation(np.flatnonzero(units == unit))
+        held[rows[: min(max(1, round(fraction * len(rows))), len(rows) - 1)]] = True
+    for rows in ((sources == source) & ~examples for source in np.unique(sources)):
+        sizes = np.bincount(own := _ranks(units[rows]), segments.length[rows])
+        room, taken = sizes.sum() * max(0.25, min(2 * fraction, (1 + fraction) / 2)), list[int]()
+        few[rows] = too_few = len(sizes) < FEWEST_RECORDINGS
+        for unit in [] if too_few else np.random.default_rng(seed).permutation(len(sizes)).tolist():
+            if len(taken) < max(1, round(fraction * len(sizes))) and sizes[unit] <= room:
+                taken.append(unit)
+                room -= sizes[unit]
+        held[rows] = np.isin(own, taken)
+    return held, few
 
 
-def _by_time(spans: list[Span], share: float, window: int) -> tuple[list[Span], list[Span]]:
-    """Hold out a recording's end, behind a gap of one window."""
-    first, end = min(span.start for span in spans), max(span.start + span.length for span in spans)
-    cut = end - max(window, round(share * (end - first)))
-    if cut - window - first < window:  # too short for a window on each side of the gap
-        return spans, []
-    return _within(spans, first, cut - window), _within(spans, cut, end)
+class Origins(NamedTuple):
+    """For each row of a Dataset: a code for its recording, and the samples at which its clip and its window start."""
+
+    recordings: np.ndarray
+    clips: np.ndarray
+    starts: np.ndarray
 
 
-def _within(spans: list[Span], start: int, end: int) -> list[Span]:
-    cut = ((span, max(span.start, start), min(span.start + span.length, end)) for span in spans)
-    return [span._replace(start=low, length=high - low) for span, low, high in cut if high > low]
+def split_rows(
+    strata: np.ndarray,
+    classes: np.ndarray,
+    names: Any,
+    origins: Origins | None,
+    window: int,
+    fraction: float,
+    generator: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return masks of the rows to train on and to hold out. A row that would share samples with both is in neither.
+
+    `names` is an array with the name of each row's class, for warnings.
+    """
+
+    def shuffled(units: np.ndarray) -> np.ndarray:
+        return generator.permutation(units.max() + 1).argsort()[units]
+
+    if origins is None:
+        held = _hold_out(shuffled(np.arange(len(strata))), strata, classes, fraction)
+        return ~held, held
+    recordings = shuffled(origins.recordings)
+    held = _on_both_sides(_hold_out(recordings, strata, classes, fraction), recordings, classes)
+    if not (few := _one_sided(held, classes)[classes]).any():
+        return ~held, held
+
+    firsts = recordings * (origins.starts.max() + window)  # with the recordings end to end
+    clips, starts = shuffled(_ranks((firsts + origins.clips)[few])), firsts + origins.starts
+    held[few] = _on_both_sides(_hold_out(clips, strata[few], classes[few], fraction), clips, classes[few])
+    if (fewer := _one_sided(held, classes)[classes]).any():
+        held[fewer] = _hold_out(_ranks(-starts[fewer]), classes[fewer], classes[fewer], fraction)
+    held, touching = _apart(held, starts, window, classes, fraction)
+
+    untested = ((np.bincount(classes, held) == 0) & (np.bincount(classes) > 1))[classes]
+    for rows, text in (few & held, FEW_RECORDINGS), (untested, ALL_OVERLAP):
+        if rows.any():
+            warnings.warn(text.format(listed(dict.fromkeys(names[rows]))), RecordingWarning, 3)
+    return ~touching, held
+
+
+def _hold_out(units: np.ndarray, strata: np.ndarray, classes: np.ndarray, fraction: float) -> np.ndarray:
+    """Return a mask of about `fraction` of each stratum's rows: at least one unit, and never all."""
+    strata = np.where(_unit_counts(units, strata) > 1, strata, strata.max() + 1 + classes)  # lone ones pool by class
+    count, sizes = strata.max() + 1, np.bincount(units)
+    homes = np.full(len(sizes), NEVER)  # a unit of several strata counts for its rarest
+    np.minimum.at(homes, units, _unit_counts(units, strata) * count + strata)
+    homes %= count
+    totals = np.bincount(homes, sizes)[homes]
+    targets = np.floor(fraction * totals + 1e-9)  # 0.29 * 100 is just under 29
+    through = _running_totals(sizes, homes, np.where(sizes > 1.5 * targets, sizes, 0))  # the too large go last
+    return (((through == sizes) | (through - sizes / 2 < targets)) & (through < totals))[units]
+
+
+def _on_both_sides(held: np.ndarray, units: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Where a class is on one side only, move one of its units across, unless another class would lose a side."""
+    if not _one_sided(held, classes).any():
+        return held
+    side, (unit_of, class_of) = np.bincount(units, held) > 0, _pairs(units, classes)
+    lacking = _one_sided(side[unit_of], class_of)
+    for code in np.flatnonzero(lacking & (np.bincount(class_of) > 1)):
+        for unit in unit_of[class_of == code] if lacking[code] else ():
+            after = _one_sided(side[unit_of] ^ (unit_of == unit), class_of)
+            if not (after & ~lacking).any():
+                side[unit], lacking = not side[unit], after
+                break
+    return side[units]
+
+
+def _apart(
+    held: np.ndarray, starts: np.ndarray, window: int, classes: np.ndarray, fraction: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows to hold out, and all that share samples with them.
+
+    Where annotations overlap, the held-out windows win, unless that leaves nothing of a class to train on.
+    """
+
+    def touching(rows: np.ndarray) -> np.ndarray:
+        taken = np.sort(starts[rows])
+        return np.searchsorted(taken, starts + window) > np.searchsorted(taken, starts - window, side="right")
+
+    starved = (np.bincount(classes, ~touching(held)) == 0)[classes]
+    held = held & ~touching(starved & ~held)
+    if (lacking := (np.bincount(classes, held) == 0)[classes]).any():
+        # Each class keeps one window to train on, out of the way if it can. The lacking hold out their last free ones.
+        order = np.lexsort((starts, touching(lacking) & ~lacking, touching(held)))
+        free = lacking & ~touching(order[np.unique(classes[order], return_index=True)[1]])
+        from_end = _running_totals(free.astype(int), classes, -starts)
+        held |= free & (from_end <= (fraction * np.bincount(classes)).clip(1)[classes])
+    return held, touching(held)
+
+
+def _running_totals(values: np.ndarray, groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Return each value plus those before it in its group, in the order of `keys`."""
+    order, totals, sums = np.lexsort((keys, groups)), np.bincount(groups, values), np.empty(len(values))
+    sums[order] = values[order].cumsum()
+    return sums - (totals.cumsum() - totals)[groups]
+
+
+def _pairs(units: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the unit and the stratum of each pair that occurs, in the order of the units."""
+    keys = np.sort(units * (count := strata.max() + 1) + strata)
+    return np.divmod(keys[np.diff(keys, prepend=-1) > 0], count)
+
+
+def _unit_counts(units: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Return for each row the number of units in its stratum."""
+    return np.bincount(_pairs(units, strata)[1])[strata]
+
+
+def _one_sided(held: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return for each class whether none of it is held out, or all."""
+    counts = np.bincount(classes, held)
+    return (counts == 0) | (counts == np.bincount(classes))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return np.unique(values, return_inverse=True)[1]

@@ -12,11 +12,10 @@ from pandas.api.extensions import ExtensionArray, ExtensionDtype, ExtensionScala
 from pandas.api.indexers import check_array_indexer
 from pandas.api.types import is_integer
 
+from rffm.data.reading import read
+from rffm.data.segments import Segments
 from rffm.errors import ArgumentError
-from rffm.recordings import Recording
-from rffm.recordings.gathering import gather
 
-MISSING = -1
 BLOCK_SAMPLES = 1 << 19  # read at a time, since decoding makes copies
 
 
@@ -42,32 +41,28 @@ class StoredDtype(ExtensionDtype):
 
 
 class Stored(ExtensionScalarOpsMixin, ExtensionArray):
-    """Row i is the window of `recordings[sources[i]]` from sample `starts[i]` on. It cannot be changed in place."""
+    """One rail of the windows in `segments`, where a length of 0 is a missing row. It cannot be changed in place."""
 
-    def __init__(
-        self, dtype: StoredDtype, recordings: Sequence[Recording], sources: np.ndarray, starts: np.ndarray
-    ) -> None:
-        self._dtype, self.recordings, self.sources, self.starts = dtype, recordings, sources, starts
+    def __init__(self, dtype: StoredDtype, segments: Segments) -> None:
+        self._dtype, self.segments = dtype, segments
 
     def windows(self) -> np.ndarray:
-        """Both rails, (N, 2, T) float32."""
+        """Return both rails, (N, 2, T) float32."""
         if self.isna().any():
             raise ArgumentError("some rows have no samples in I and Q. Drop them")
-        length, order = self.dtype.length, np.lexsort((self.starts, self.sources))  # neighbours are read at once
+        length, order = self.dtype.length, np.lexsort((self.segments.start, self.segments.source))  # as in the files
         x, step = np.empty((len(self), 2, length), np.float32), max(1, BLOCK_SAMPLES // length)
         for rows in np.split(order, range(step, len(self), step)):
-            x[rows] = gather(self.recordings, self.sources[rows], self.starts[rows], length).transpose(0, 2, 1)
+            x[rows] = read(self.segments[rows], length).transpose(0, 2, 1)
         return x
 
     def pairs_with(self, other: object) -> bool:
-        """Whether these are I, and `other` is Q of the same windows."""
-        return (
-            isinstance(other, Stored)
-            and (self.dtype.rail, other.dtype) == (0, StoredDtype(1, self.dtype.length))
-            and np.array_equal(self.sources, other.sources)
-            and np.array_equal(self.starts, other.starts)
-            and all(self.recordings[i] is other.recordings[i] for i in np.unique(self.sources).tolist())
-        )
+        """Return whether these are I, and `other` is Q of the same windows."""
+        if not isinstance(other, Stored) or (self.dtype.rail, other.dtype) != (0, StoredDtype(1, self.dtype.length)):
+            return False
+        i, q = self.segments, other.segments
+        same = all(map(np.array_equal, i.columns, q.columns))
+        return same and all(i.recordings[source] is q.recordings[source] for source in np.unique(i.source).tolist())
 
     # The rest is the interface of an ExtensionArray.
 
@@ -77,16 +72,15 @@ class Stored(ExtensionScalarOpsMixin, ExtensionArray):
 
     @property
     def nbytes(self) -> int:
-        return self.sources.nbytes + self.starts.nbytes
+        return sum(column.nbytes for column in self.segments.columns)
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return len(self.segments)
 
     def __getitem__(self, key: Any) -> Any:
         if is_integer(key):
             return np.asarray(self[[key]])[0]
-        key = check_array_indexer(self, key)
-        return type(self)(self.dtype, self.recordings, self.sources[key], self.starts[key])
+        return type(self)(self.dtype, self.segments[check_array_indexer(self, key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise ArgumentError("these samples are in files. Replace the whole column, or edit `data.in_memory()`")
@@ -106,30 +100,21 @@ class Stored(ExtensionScalarOpsMixin, ExtensionArray):
         return np.fromiter(map(np.array_equal, np.asarray(self), others), bool, len(self))
 
     def isna(self) -> np.ndarray:
-        return self.sources == MISSING
+        return self.segments.length == 0
 
     def copy(self) -> Self:
         return self[:]
 
     def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = None) -> Self:  # type: ignore[override]
-        sources, starts = (
-            np.asarray(take(part, indices, allow_fill=allow_fill, fill_value=MISSING))
-            for part in (self.sources, self.starts)
-        )
-        return type(self)(self.dtype, self.recordings, sources, starts)
+        taken = self.segments.map(lambda column: np.asarray(take(column, indices, allow_fill=allow_fill, fill_value=0)))
+        return type(self)(self.dtype, taken)
 
     def map(self, mapper: Any, na_action: Any = None) -> Any:
         return pd.Series(np.asarray(self)).map(mapper, na_action).to_numpy()
 
     @classmethod
     def _concat_same_type(cls, to_concat: Sequence[Self]) -> Self:
-        numbers: dict[Recording, int] = {}
-        sources = []
-        for part in to_concat:
-            renumbered = [numbers.setdefault(recording, len(numbers)) for recording in part.recordings]
-            sources.append(np.array([*renumbered, MISSING])[part.sources])
-        starts = np.concatenate([part.starts for part in to_concat])
-        return cls(to_concat[0].dtype, tuple(numbers), np.concatenate(sources), starts)
+        return cls(to_concat[0].dtype, Segments.concat([part.segments for part in to_concat]))
 
     @classmethod
     def _from_sequence(cls, scalars: Any, *, dtype: Any = None, copy: bool = False) -> Self:

@@ -86,14 +86,14 @@ def test_steps_that_are_made_together_are_those_made_alone(examples, recorded, t
 
 def test_recordings_are_held_out_whole(tmp_path):
     training, validation = open_data(write_noise(tmp_path, [100] * 20), toy_config())
-    kept, held = ({span.recording.path for span in side.source.spans} for side in (training, validation))
+    kept, held = ({x.path for x, _, _ in side.source.segments} for side in (training, validation))
     assert (len(kept), len(held), kept & held) == (18, 2, set())
 
 
 def test_a_lone_recording_is_split_by_time_with_a_gap(tmp_path):
     training, validation = open_data(write_noise(tmp_path, [1000]), toy_config())
-    assert [(span.start, span.length) for span in training.source.spans] == [(0, 900 - WINDOW)]
-    assert [(span.start, span.length) for span in validation.source.spans] == [(900, 100)]
+    assert [row[1:] for row in training.source.segments] == [(0, 900 - WINDOW)]
+    assert [row[1:] for row in validation.source.segments] == [(900, 100)]
     last = torch.view_as_complex(training.source.fetch(np.full((1, 3), 1 - 1e-12)).payload)[0]
     np.testing.assert_array_equal(last, noise(1000)[900 - 2 * WINDOW : 900 - WINDOW])
 
@@ -112,7 +112,9 @@ def test_a_window_has_one_frequency_and_training_drops_fields(tmp_path):
         '{"global": {"core:datatype": "ci8", "core:sample_rate": 5},'
         ' "captures": [{"core:sample_start": 0, "core:frequency": 0}, {"core:sample_start": 500}]}'
     )
-    config = toy_config(data__batch_size=400, data__sample_rate=77, data__center_frequency=1)
+    config = toy_config(
+        data__batch_size=400, data__sample_rate=77, data__center_frequency=1, data__replace_metadata="false"
+    )
     training, validation = (side.at(1) for side in open_data([tmp_path], config))
     assert (training.patches == training.patches[:, :1]).all()
     known = training.metadata_mask[:, 1]
@@ -137,9 +139,7 @@ def write_sigmf(stem, data, annotations=(), **fields):
 @pytest.mark.parametrize(
     "types", [["u1"], ["i1"], [">i2"], ["<u2"], ["<u4"], ["<i4"], ["<f8"], ["u1", "<i2"], ["<u2", ">f4"]], ids=" ".join
 )
-@pytest.mark.parametrize("mapped", [0, 1 << 29], ids=["read", "mapped"])
-def test_stored_samples_give_the_batch_of_their_values(types, mapped, tmp_path, monkeypatch):
-    monkeypatch.setattr("rffm.data.windows.MOST_MAPPED_SAMPLES", mapped)
+def test_stored_samples_give_the_batch_of_their_values(types, tmp_path):
     for number, name in enumerate(types):
         dtype, generator = np.dtype(name), np.random.default_rng(number)
         order = {"<": "_le", ">": "_be"}.get(name[0], "")
@@ -158,12 +158,9 @@ def test_stored_samples_give_the_batch_of_their_values(types, mapped, tmp_path, 
     assert batch.patches.shape[1] == 8
 
 
-def test_a_large_corpus_gives_the_same_windows_and_names_a_file_that_shrank(tmp_path, monkeypatch):
-    paths = write_noise(tmp_path, [500])
-    mapped = open_data(paths, toy_config())[0].at(1)
-    monkeypatch.setattr("rffm.data.windows.MOST_MAPPED_SAMPLES", 0)
-    batches = open_data(paths, toy_config())[0]
-    assert torch.equal(batches.at(1).patches, mapped.patches)
+def test_a_file_that_shrank_is_named(tmp_path):
+    batches = open_data(write_noise(tmp_path, [500]), toy_config())[0]
+    batches.at(1)
     (tmp_path / "0.cf32").write_bytes(bytes(8))
     with pytest.raises(rffm.RecordingError, match=r"0\.cf32.*changed"):
         batches.at(1)
@@ -191,8 +188,8 @@ def test_the_current_folder_is_no_part_of_a_pattern(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         write_noise(tmp_path / name, [length])
     monkeypatch.chdir(tmp_path / "day[1]")
-    (span,) = open_data(["*.cf32"], toy_config(data__validation_share=0))[0].source.spans
-    assert span.recording.path == tmp_path / "day[1]" / "0.cf32"
+    ((recording, _, _),) = open_data(["*.cf32"], toy_config(data__validation_share=0))[0].source.segments
+    assert recording.path == tmp_path / "day[1]" / "0.cf32"
 
 
 def test_a_file_in_two_sources_is_refused(tmp_path):
@@ -268,7 +265,7 @@ def test_a_datatype_replaces_only_the_types_that_it_is_meant_for(tmp_path):
         (folder / name).write_bytes(bytes(range(200)))
 
     def types(text):
-        return sorted(span.recording.datatype.name for span in open_data([], configured(folder, text))[0].source.spans)
+        return sorted(x.datatype.name for x, _, _ in open_data([], configured(folder, text))[0].source.segments)
 
     assert types("  sources: [{path: ., datatype: ci8}]") == ["ci16_le", "ci8"]
     assert types("  sources: [{path: '*.cs16', datatype: ci8}]") == ["ci8"]
@@ -287,8 +284,8 @@ def test_neither_most_of_the_samples_nor_a_whole_source_is_held_out(seed, tmp_pa
     write_noise(tmp_path, [500, 500, 90_000, 500, 500, 900])
     config = toy_config(seed=seed, data__sources=f"[{tmp_path}/5.cf32]")
     training, validation = open_data([tmp_path], config)
-    assert {"2.cf32", "5.cf32"} <= {span.recording.path.name for span in training.source.spans}
-    assert sum(span.length for span in validation.source.spans) == 90 + 500
+    assert {"2.cf32", "5.cf32"} <= {x.path.name for x, _, _ in training.source.segments}
+    assert validation.source.segments.length.sum() == 90 + 500
 
 
 def test_augmentation_tells_nothing_of_a_later_burst():

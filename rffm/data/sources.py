@@ -1,0 +1,164 @@
+"""Where windows come from. A source turns each row of uniform draws into one window.
+
+That takes two calls. `fetch` waits for the disk, touches no GPU, and may run ahead on another thread. `elements` then
+gives float32 I and Q, (B, 2S), on the device.
+"""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rffm import signals
+from rffm.batch import PREFIX_LENGTH
+from rffm.config import DataConfig, SourceConfig
+from rffm.data.reading import read, read_into
+from rffm.data.segments import Segments
+from rffm.errors import ConfigError
+from rffm.recordings import Recording
+from rffm.signals.modulations import DISTINCT
+
+DRAWS = 3
+HASHED_SAMPLES, HASHED_STRETCHES = 1 << 25, 1 << 13  # shared among the recordings: a cold disk seeks for each stretch
+
+
+class Windows(NamedTuple):
+    payload: Tensor  # samples as they are stored, or the seeds of generated ones
+    lengths: np.ndarray  # (B,)
+    metadata: np.ndarray  # (B, 3) in Hz, NaN where unknown
+
+
+def seeds_of(draws: np.ndarray) -> Tensor:
+    return torch.from_numpy((draws * 2**53).astype(np.int64))
+
+
+class Recorded:
+    """Random windows of recordings, in which all samples of one weight are about equally likely.
+
+    The three draws pick a run (a segment, or all of a data set's), a position in a segment, and a segment of the run.
+    A segment that is shorter than a window is taken whole. Where all are, the windows are only as long as they need be.
+    """
+
+    def __init__(
+        self, segments: Segments, sources: Mapping[Recording, SourceConfig], window: int, patch_size: int
+    ) -> None:
+        self.segments, self._sources = segments, sources
+        self.size = min(window, -(-int(segments.length.max()) // patch_size) * patch_size)
+        continues = segments.each(lambda x: x.examples is not None) & (np.diff(segments.source, prepend=-1) == 0)
+        self._firsts = np.flatnonzero(~continues)
+        self._counts, runs = np.diff(self._firsts, append=len(segments)), segments[self._firsts]
+        chances = np.cumsum(runs.each(lambda x: sources[x].weight) * self._counts * np.maximum(runs.length, self.size))
+        self._ends = chances[:-1] / chances[-1]
+        self._metadata = np.array([_metadata(x, start) for x, start, _ in runs], np.float64)  # None becomes NaN
+        self._recordings = dict.fromkeys(x for x, _, _ in runs)
+        annotated = (x for x in self._recordings if sources[x].bandwidth is None)
+        self._bandwidths = {x: found for x in annotated if (found := _Bandwidths(x)).rows}
+        # Integers travel as they are where all files share their dtype: a half or a quarter of the bytes.
+        first, *others = {x.datatype.component.newbyteorder("=") for x in self._recordings}
+        self._dtype = np.dtype(np.float32) if others or first.kind == "f" else first
+
+    def __str__(self) -> str:
+        count, datatypes = len(self._recordings), ", ".join(sorted({x.datatype.name for x in self._recordings}))
+        return f"{self.segments.length.sum():,} samples of {count:,} recording{'s' * (count != 1)} ({datatypes})"
+
+    def contents(self) -> list[tuple[str, str]]:
+        """Return each recording's name, and a hash of what windows get from it, which does not depend on its path.
+
+        The recordings share HASHED_SAMPLES. Of one that is longer than its share, a few even stretches count.
+        """
+        digests = {x: hashlib.sha256(x.datatype.name.encode()) for x in self._recordings}
+        runs = zip(self.segments[self._firsts], self._firsts, self._counts, self._metadata, strict=True)
+        for (x, start, length), first, count, metadata in runs:
+            digests[x].update(np.array([0 if x.examples else start, length, self._sources[x].weight, *metadata]))
+            digests[x].update(np.array(self._bandwidths[x].rows if x in self._bandwidths else [], np.float64))
+            digests[x].update(self.segments.start[first : first + count] // length if x.examples else b"")
+        samples, count = max(512, HASHED_SAMPLES // len(digests)), min(8, max(2, HASHED_STRETCHES // len(digests)))
+        for x, digest in digests.items():
+            stretch = np.empty((-(-min(samples, len(x)) // count), 2), x.datatype.component)
+            for i in range(count):
+                x.copy_stored(stretch, i * (len(x) - len(stretch)) // (count - 1))
+                digest.update(stretch)
+        return [(x.name, digest.hexdigest()[:16]) for x, digest in digests.items()]
+
+    def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
+        """Return each window's file, first sample and length."""
+        return [{"file": str(x), "start": start, "samples": length} for x, start, length in self._draw(draws)[0]]
+
+    def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
+        windows, runs = self._draw(draws)
+        signed = getattr(torch, self._dtype.name.removeprefix("u"))
+        payload = torch.empty(len(draws), self.size, 2, dtype=signed, pin_memory=pinned)
+        samples, metadata = read_into(payload.numpy().view(self._dtype), windows), self._metadata[runs]
+        if self._dtype.kind == "u":  # flipping the top bit subtracts the midpoint, and saves the GPU a launch
+            samples ^= 1 << (8 * self._dtype.itemsize - 1)
+        if self._dtype.kind == "f" and not np.isfinite(samples).all():
+            read(windows, self.size)  # it raises, with the file and the sample
+        for i, (x, start, length) in enumerate(windows if self._bandwidths else ()):
+            if x in self._bandwidths and (bandwidth := self._bandwidths[x].of(start, start + length)):
+                metadata[i, 2] = bandwidth
+        return Windows(payload, windows.length, metadata)
+
+    def elements(self, windows: Windows, device: torch.device) -> Tensor:
+        """Return the samples as float32 at their stored scale, since preparation removes any gain."""
+        return windows.payload.to(device, non_blocking=True).flatten(1).float()
+
+    def _draw(self, draws: np.ndarray) -> tuple[Segments, np.ndarray]:
+        """Return a window for each row of draws, and its run."""
+        runs = np.searchsorted(self._ends, draws[:, 0], side="right")
+        rows = self._firsts[runs] + (draws[:, 2] * self._counts[runs]).astype(np.int64)
+        return self.segments[rows].windows(self.size, draws[:, 1]), runs
+
+
+def _metadata(recording: Recording, sample: int) -> tuple[float | None, ...]:
+    capture = recording.captures[bisect_right(recording.captures, sample, key=lambda capture: capture.start) - 1]
+    return recording.sample_rate, capture.center_frequency, recording.bandwidth
+
+
+class _Bandwidths:
+    """Those that a recording's annotations give."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.rows = sorted(
+            (a.start, a.start + a.length, a.bandwidth) for a in recording.annotations if a.bandwidth and a.length
+        )
+        self.starts = [start for start, _, _ in self.rows]
+        self.reach = list(accumulate((end for _, end, _ in self.rows), max))
+
+    def of(self, start: int, end: int) -> float | None:
+        """Return the bandwidth of a window, where annotations hold all of it and agree."""
+        last, first = bisect_right(self.starts, start), bisect_right(self.reach, end - 1)
+        found = {bandwidth for _, until, bandwidth in self.rows[first:last] if until >= end}
+        return found.pop() if len(found) == 1 else None
+
+
+class Generated:
+    """Modulated signals without end. They have no sample rate or frequency."""
+
+    def __init__(self, size: int, config: DataConfig) -> None:
+        self.size, self.channel = size, config.channel
+        self.modulations = config.modulations or DISTINCT
+        if unknown := [name for name in self.modulations if name not in signals.MODULATIONS]:
+            raise ConfigError(f"data.modulations: {unknown[0]!r} is none of {', '.join(signals.MODULATIONS)}")
+
+    def __str__(self) -> str:
+        return f"generated signals of {len(self.modulations)} modulation{'s' * (len(self.modulations) != 1)}"
+
+    def contents(self) -> list[tuple[str, str]]:
+        return []  # the settings say it all
+
+    def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
+        return [{"seed": seed, "samples": self.size} for seed in seeds_of(draws[:, 0]).tolist()]
+
+    def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
+        return Windows(
+            seeds_of(draws[:, 0]), np.full(len(draws), self.size), np.full((len(draws), PREFIX_LENGTH), np.nan)
+        )
+
+    def elements(self, windows: Windows, device: torch.device) -> Tensor:
+        generated = signals.generate(windows.payload.to(device), self.size, self.modulations, self.channel)
+        return torch.view_as_real(generated.samples).flatten(1)
