@@ -92,9 +92,8 @@ def check_gpu(device: torch.device) -> None:
         if "no kernel image" in cause:
             cause = f"torch {torch.__version__} was built for {', '.join(torch.cuda.get_arch_list())}"
             advice = "Install a build of torch for this card (https://pytorch.org/get-started/locally/)"
-        raise ConfigError(
-            f"device: {device} ({card}) cannot be used: {cause}. {advice}, or set device to cpu"
-        ) from error
+        problem = f"{device} ({card.name}, sm_{card.major}{card.minor}) cannot be used: {cause}"
+        raise ConfigError(f"device: {problem}. {advice}, or set device to cpu") from error
 
 
 @contextlib.contextmanager

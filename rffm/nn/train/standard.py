@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
+from rffm.config.schema import Machine
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.errors import ArgumentError, NonFiniteError, check_count, check_seed, check_share
 from rffm.nn.eval.evaluation import check_fit, evaluate
 from rffm.nn.model import Model
 from rffm.nn.train.base import TrainingStrategy
+from rffm.runtime import device_of
 from rffm.transfers import upload
 
 STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
@@ -57,7 +59,7 @@ class StandardTrainingStrategy(TrainingStrategy):
             raise ArgumentError("the model has no parameter that can learn. Unfreeze it")
         on_gpu = self.gpu and torch.cuda.is_available()
         if not (on_gpu and model.device.type == "cuda"):  # one that is on a GPU stays on that one
-            model.to("cuda" if on_gpu else "cpu")
+            model.to(device_of(Machine(device="cuda" if on_gpu else "cpu")))
         with torch.random.fork_rng([model.device] if on_gpu else [], enabled=self.seed is not None):
             if self.seed is not None:
                 torch.manual_seed(self.seed)
