@@ -30,14 +30,14 @@ app = typer.Typer(add_completion=False)
 
 def run_with(config: rffm.Config, data: list[Path], after_step: Callable[[int], None]) -> None:
     """The real run, with a call after each of its steps."""
-    advance = Trainer.advance
+    collect = Trainer.collect
 
-    def watched(trainer: Trainer, batch: rffm.PatchBatch) -> rffm.StepResult:
-        result = advance(trainer, batch)
+    def watched(trainer: Trainer) -> rffm.StepResult:
+        result = collect(trainer)
         after_step(trainer.done)
         return result
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "advance", watched):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "collect", watched):
         pretrain(config, folder, data, quiet=True)
 
 

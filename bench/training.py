@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 import rffm
 from bench.harness import save
 from rffm.data import open_data
-from rffm.pretrain.schedule import learning_rate_factor
+from rffm.pretrain.trainer import learning_rate_factor
 from rffm.runtime import Runtime
 
 WINDOW = 20  # steps to average over: single losses part ways as any rounding grows

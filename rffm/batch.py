@@ -1,19 +1,20 @@
-"""What a model takes: metadata and I/Q patches, with their masks."""
+"""What a step takes: I/Q patches with their metadata and masks, or raw windows with their targets."""
 
 import copy
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, replace
 
 import torch
 from torch import Tensor
 
 from rffm.config.schema import METADATA_FIELDS
 from rffm.errors import RffmError
+from rffm.transfers import upload
 
 PREFIX_LENGTH = len(METADATA_FIELDS)
-CAPACITIES = 8
+BUCKETS = 8  # of token counts: compiled code has a graph for each
 TENSORS = ("metadata", "metadata_mask", "patches", "element_mask")
 
 
@@ -52,7 +53,7 @@ class PatchBatch:
 
     @property
     def capacity(self) -> int:
-        """The rows to pack into: the valid tokens, and for compiled code the next of a few sizes."""
+        """The rows to pack into: the valid tokens, which compiled code rounds up to a bucket."""
         return self._capacity if torch.compiler.is_compiling() else self.valid_tokens
 
     @property
@@ -73,18 +74,18 @@ class PatchBatch:
     def valid_patches(self) -> Tensor:
         return torch.where(self.element_mask, self.patches, 0)
 
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """What a step checks to be finite."""
+        return {"metadata": self.valid_metadata, "patches": self.valid_patches}
+
     def to(self, device: torch.device | str) -> "PatchBatch":
-        to_gpu = torch.device(device).type == "cuda"
-        return self._derive(slice(None), lambda tensor: tensor.to(device, non_blocking=to_gpu))
+        return self._derive(slice(None), lambda tensor: upload(tensor, torch.device(device)))
 
     def split(self, max_tokens: int | None) -> list["PatchBatch"]:
-        """Nearly equal parts of at most `max_tokens` positions, or of one example where that is longer."""
-        most = max(1, max_tokens // (PREFIX_LENGTH + self.patches.shape[1])) if max_tokens else len(self)
-        if len(self) <= most:
-            return [self]
-        size = math.ceil(len(self) / math.ceil(len(self) / most))
-        parts = (slice(first, first + size) for first in range(0, len(self), size))
-        return [self._derive(rows, operator.itemgetter(rows)) for rows in parts]
+        """Return micro-batches of at most `max_tokens` positions."""
+        parts = micro_batches(len(self), PREFIX_LENGTH + self.patches.shape[1], max_tokens)
+        return [self._derive(rows, operator.itemgetter(rows)) for rows in parts] if len(parts) > 1 else [self]
 
     def _derive(self, rows: slice, convert: Callable[[Tensor], Tensor]) -> "PatchBatch":
         """Some of the examples, without counting them again."""
@@ -101,7 +102,7 @@ class PatchBatch:
 
     def _record(self, lengths: list[int], samples: list[int] | None = None) -> None:
         positions = len(lengths) * (PREFIX_LENGTH + self.patches.shape[1])
-        stride = math.ceil(positions / CAPACITIES)
+        stride = math.ceil(positions / BUCKETS)
         self._lengths, self._samples, self._counted = lengths, samples, self._masks()
         self._capacity = min(positions, max(1, math.ceil(sum(lengths) / stride)) * stride)
 
@@ -125,3 +126,44 @@ class PatchBatch:
                 raise RffmError(f"{name} must be {'bool' if is_mask else 'real floating-point'}, not {tensor.dtype}")
             if tensor.device != self.patches.device:
                 raise RffmError(f"{name} is on {tensor.device}, and patches is on {self.patches.device}")
+
+
+@dataclass(eq=False)
+class LabelledBatch:
+    """Raw windows, and what a network should make of each."""
+
+    x: Tensor  # (B, 1, 2, T) float32
+    targets: Tensor  # (B, ...)
+    seeds: Tensor  # (B,) int64, for augmentation
+    positions: int  # what one window counts for in a micro-batch
+
+    def __len__(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def valid_samples(self) -> int:
+        return len(self) * self.x.shape[-1]
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        return {"windows": self.x, "targets": self.targets}
+
+    def to(self, device: torch.device | str) -> "LabelledBatch":
+        return self._derive(lambda tensor: upload(tensor, torch.device(device)))
+
+    def split(self, max_tokens: int | None) -> list["LabelledBatch"]:
+        parts = micro_batches(len(self), self.positions, max_tokens)
+        return [self._derive(operator.itemgetter(rows)) for rows in parts]
+
+    def _derive(self, convert: Callable[[Tensor], Tensor]) -> "LabelledBatch":
+        return replace(self, x=convert(self.x), targets=convert(self.targets), seeds=convert(self.seeds))
+
+
+Batch = PatchBatch | LabelledBatch
+
+
+def micro_batches(examples: int, positions: int, max_tokens: int | None) -> list[slice]:
+    """Return nearly equal parts of at most `max_tokens` positions, or of one example where that is longer."""
+    most = max(1, max_tokens // positions) if max_tokens else examples
+    size = math.ceil(examples / math.ceil(examples / most))
+    return [slice(first, first + size) for first in range(0, examples, size)]

@@ -1,5 +1,6 @@
 """The stored format: one safetensors file, with JSON in its header. Loading it executes nothing."""
 
+import contextlib
 import json
 import logging
 import re
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from rffm.config import Config, validate
 from rffm.config.loading import merged
@@ -43,6 +44,21 @@ def write_stored(path: str | Path, tensors: Mapping[str, Tensor], header: Mappin
 
 def read_stored(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the header, in the current format, and the tensors, on the CPU."""
+    with _opened(path) as (header, file):
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if header.pop("checksum", None) != _checksum(header, tensors):
+            raise ValueError("its contents do not match its checksum")
+    return _upgraded(header), tensors
+
+
+def read_header(path: str | Path) -> dict[str, Any]:
+    """Return the header alone, without verifying the checksum."""
+    with _opened(path) as (header, _):
+        return _upgraded(header)
+
+
+@contextlib.contextmanager
+def _opened(path: str | Path) -> Iterator[tuple[dict[str, Any], Any]]:
     try:
         Path(path).open("rb").close()  # a file that is out of reach is not damaged
         with safe_open(path, "pt") as file:
@@ -51,14 +67,15 @@ def read_stored(path: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             header = json.loads(metadata["rffm"])
             if header["format"] > FORMAT_VERSION:
                 raise RffmError(f"{path} has format {header['format']}, from a newer rffm; upgrade to open it")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if header.pop("checksum", None) != _checksum(header, tensors):
-            raise ValueError("its contents do not match its checksum")
+            yield header, file
     except OSError as error:
         raise RffmError(f"{path} could not be read: {error.strerror or error}") from error
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise DamagedError(f"{path} is damaged, or no whole rffm checkpoint: {error}") from error
-    return merged({key: FORMAT_1[key] for key in FORMAT_1.keys() & header.keys()}, header), tensors
+        raise DamagedError(f"{path} is damaged, or is no rffm checkpoint: {error}") from error
+
+
+def _upgraded(header: dict[str, Any]) -> dict[str, Any]:
+    return merged({key: added for key, added in FORMAT_1.items() if key in header}, header)
 
 
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
@@ -76,7 +93,9 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, Tensor]
 
     @classmethod
-    def of(cls, step: int, task: Task, optimizer: torch.optim.Optimizer, config: Config, **more: Any) -> "Checkpoint":
+    def of(
+        cls, step: int, task: nn.Module, optimizer: torch.optim.Optimizer, config: Config, **more: Any
+    ) -> "Checkpoint":
         """A copy on the CPU, which later steps leave alone."""
         tensors = {f"task.{name}": tensor for name, tensor in task.state_dict().items()}
 
@@ -87,10 +106,11 @@ class Checkpoint(NamedTuple):
 
         header = {"step": step, "config": config.model_dump(), "optimizer": optimizer.state_dict(), **more}
         header = json.loads(json.dumps(header, default=set_aside))
-        for name, parameter in task.named_parameters():
-            if not (parameter.sum().isfinite() or parameter.isfinite().all()):  # the sum is quicker, and may overflow
-                raise RffmError(f"step {step} was not saved, because {name} holds NaN or infinity")
         copies = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
+        for name, _ in task.named_parameters():
+            weight = copies[f"task.{name}"]
+            if not (weight.sum().isfinite() or weight.isfinite().all()):  # the sum is quicker, and may overflow
+                raise RffmError(f"step {step} was not saved, because {name} holds NaN or infinity")
         return cls(header, copies)
 
     @classmethod
@@ -108,7 +128,7 @@ class Checkpoint(NamedTuple):
     def config(self) -> Config:
         return validate(self.header["config"])
 
-    def load_weights(self, task: Task) -> None:
+    def load_weights(self, task: nn.Module) -> None:
         weights = {name.removeprefix("task."): x for name, x in self.tensors.items() if name.startswith("task.")}
         try:
             task.load_state_dict(weights)
@@ -139,12 +159,12 @@ def checkpoints(run: Path) -> list[Path]:
     return sorted((path for path in found if re.fullmatch(r"step-\d+", path.stem)), key=step_of)
 
 
-def pass_over(path: Path, error: DamagedError) -> None:
-    logging.getLogger("rffm").warning("%s. Passing over it.", error)
+def warn_skipped(path: Path, error: DamagedError) -> None:
+    logging.getLogger("rffm").warning("%s. Skipping it.", error)
 
 
-def whole(paths: list[Path], damaged: Callable[[Path, DamagedError], None] = pass_over) -> Iterator[Checkpoint]:
-    """Those of the checkpoints that are whole, newest first."""
+def intact(paths: list[Path], damaged: Callable[[Path, DamagedError], None] = warn_skipped) -> Iterator[Checkpoint]:
+    """Yield the checkpoints that are intact, newest first."""
     for path in reversed(paths):
         try:
             yield Checkpoint.read(path)
@@ -153,17 +173,17 @@ def whole(paths: list[Path], damaged: Callable[[Path, DamagedError], None] = pas
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
-    """A checkpoint, or the newest whole one in a run's folder. Its `.config` has the run's settings."""
+    """A checkpoint, or the newest intact one in a run's folder. Its `.config` has the run's settings."""
     if not (path := Path(path)).is_dir():
         return Checkpoint.read(path)
     paths = checkpoints(path) or (checkpoints(path.parent) if path.name == "checkpoints" else [])
-    if (newest := next(whole(paths), None)) is None:
-        raise RffmError(f"{path} holds no checkpoint{' that is whole' if paths else ''}")
+    if (newest := next(intact(paths), None)) is None:
+        raise RffmError(f"{path} holds no checkpoint{' that is intact' if paths else ''}")
     return newest
 
 
 def load_pretrained(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> CausalPatchModel:
-    """The model, in eval mode, from a checkpoint or from the newest whole one in a run's folder."""
+    """The model, in eval mode, from a checkpoint or from the newest intact one in a run's folder."""
     return load_task(path, device, backend).model
 
 

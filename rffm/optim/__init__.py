@@ -7,7 +7,7 @@ from torch import nn
 
 from rffm.config import Config, registered
 from rffm.optim.adamw import AdamW, build_adamw
-from rffm.optim.exchange import Peers
+from rffm.optim.graph import Peers
 from rffm.optim.memory import tokens_that_fit
 from rffm.optim.step import Step, StepResult
 from rffm.runtime import Runtime

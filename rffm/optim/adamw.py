@@ -14,7 +14,7 @@ STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
 class AdamW(torch.optim.AdamW):
-    """It loads a state into the tensors that it already has, which are parts of a step's flat buffers."""
+    """It loads a state into the tensors that it already has, which are views of a step's flat buffers."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         before = dict(self.state)
@@ -30,7 +30,7 @@ def settings_of(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) 
     if type(optimizer) is not AdamW:
         return None
     for group in optimizer.param_groups:
-        for parameter in group["params"] if group["amsgrad"] else ():  # step() takes a state to be whole or absent
+        for parameter in group["params"] if group["amsgrad"] else ():  # step() expects a complete state, or none
             if (state := optimizer.state[parameter]) and "max_exp_avg_sq" not in state:
                 state["max_exp_avg_sq"] = torch.zeros_like(parameter)
     watched = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks

@@ -1,6 +1,6 @@
 """A task's parameters, gradients and AdamW state, each in one flat buffer.
 
-The tensors that users see are parts of these buffers. One that is replaced, by `.data =`, `.to()` or a new optimizer
+The tensors that users see are views of these buffers. One that is replaced, by `.data =`, `.to()` or a new optimizer
 state, is copied in before the next step.
 """
 
@@ -21,7 +21,9 @@ class Buffers:
         self._signature = _signature(named)
         dtypes = {x.dtype for x in named.values() if x.requires_grad} or {next(iter(named.values())).dtype}
         if len(dtypes) > 1 or next(iter(dtypes)).is_complex:
-            raise RffmError(f"the parameters to train must share one real type, and have {', '.join(map(str, dtypes))}")
+            raise RffmError(
+                f"the parameters to train must share one real dtype, and have {', '.join(map(str, dtypes))}"
+            )
         self.names = [name for name, x in named.items() if x.dtype in dtypes]
         self.parameters = [named[name] for name in self.names]
         self.others = {name: x for name, x in named.items() if x.dtype not in dtypes}  # frozen, and only checked
@@ -40,13 +42,13 @@ class Buffers:
         for tensor in layout.owners, self.weights, self.gradients, *self.state:
             torch._dynamo.mark_static_address(tensor)  # a CUDA graph then updates it in place
 
-    def serve(self, named: dict[str, nn.Parameter]) -> bool:
-        """Not once the parameters have changed, or `share_memory_()` has moved a part out from under its buffer."""
+    def is_current(self, named: dict[str, nn.Parameter]) -> bool:
+        """False once the parameters have changed, or `share_memory_()` has moved a view out of its buffer."""
         return self._signature == _signature(named) and self._addresses == [place.data_ptr() for place in self._places]
 
     @torch.no_grad()
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
-        """Bring in whatever is not in its place."""
+        """Copy in every parameter and state tensor that is not yet a view of its buffer."""
         for parameter, place in zip(self.parameters, self._weights, strict=True):
             if not parameter.is_set_to(place):
                 if parameter.numel() and sum(x.data_ptr() == parameter.data_ptr() for x in self.parameters) > 1:
@@ -62,7 +64,7 @@ class Buffers:
                     if (found := state.get(key)) is not place:
                         state[key] = place.zero_() if found is None else place.copy_(found)
 
-    def show_gradients(self, reached: Collection[int]) -> None:
+    def set_gradients(self, reached: Collection[int]) -> None:
         for i, (parameter, gradient) in enumerate(zip(self.parameters, self._gradients, strict=True)):
             parameter.grad = gradient if i in reached else None
 

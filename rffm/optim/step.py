@@ -3,20 +3,31 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from rffm.batch import PatchBatch
-from rffm.errors import ConfigError, NonFiniteError, RffmError, Stage
+from rffm.batch import Batch
+from rffm.errors import ConfigError, NonFiniteError, RffmError
 from rffm.optim.adamw import settings_of
 from rffm.optim.buffers import Buffers
-from rffm.optim.exchange import Peers, join_passes
-from rffm.optim.program import Pass, Report, check_rows, check_weights, forward_backward, update, whole_step
+from rffm.optim.graph import (
+    Controls,
+    Pass,
+    Peers,
+    Report,
+    check_rows,
+    check_weights,
+    forward_backward,
+    full_step,
+    join_passes,
+    update,
+)
 from rffm.runtime import Runtime
+from rffm.transfers import Download, upload
 from rffm_kernels import BackendError, squared_norms
 from rffm_kernels.arena import trim_heap
 from rffm_kernels.backends import fingerprint
@@ -29,6 +40,28 @@ class StepResult(NamedTuple):
     loss: float
     target_patches: int
     gradient_norm: float  # before clipping
+
+
+class PendingStep:
+    """A step that is in the device's queue."""
+
+    def __init__(self, report: Report) -> None:
+        self.succeeded = report.succeeded.clone()  # on the device. A CUDA graph's next run overwrites its outputs
+        self._values, self._checked = Download(report.values), report.checked
+
+    def result(self) -> StepResult:
+        """Wait for this step, but for no later one, and return its result or raise its failure."""
+        enabled, loss, target_patches, gradient_norm, *flags = self._values.result().tolist()
+        if not enabled:
+            raise RffmError("the step updated nothing, because an earlier one had failed")
+        for (stage, name), finite in zip(
+            ((x, name) for x, names in self._checked for name in names), flags, strict=True
+        ):
+            if not finite:
+                raise NonFiniteError(stage, name)
+        if not target_patches:
+            raise RffmError("the batch has no valid target: it needs a valid patch that follows a valid patch")
+        return StepResult(loss, int(target_patches), gradient_norm)
 
 
 class Step:
@@ -55,49 +88,55 @@ class Step:
         trim_heap()  # where the weights were, before they moved into the buffers
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_buffers": None}  # a copy's tensors are no parts of them
+        return self.__dict__ | {"_buffers": None}  # a copy's tensors are not views of them
 
-    def __call__(self, batch: PatchBatch | None) -> StepResult:
+    def __call__(self, batch: Batch | None) -> StepResult:
+        return self.submit(batch).result()
+
+    def submit(self, batch: Batch | None, after: PendingStep | None = None) -> PendingStep:
+        """Queue a step without waiting for it. It updates nothing if `after` fails, whose result need not be in yet."""
         buffers = self._prepare()
         if not any(parameter.requires_grad for parameter in buffers.parameters):
             raise RffmError("every parameter is frozen, so there is nothing to train")
         if batch is None and not self.peers:
             raise RffmError("a step needs a batch")
-        parts = [part.to(self.runtime.device) for part in batch.split(self.micro_batch_tokens)] if batch else []
+        parts: list[Batch] = (
+            [part.to(self.runtime.device) for part in batch.split(self.micro_batch_tokens)] if batch else []
+        )
         settings = settings_of(self.optimizer, buffers.parameters)
         try:
             with torch.enable_grad():
-                report = self._run(buffers, parts, settings)
+                report = self._run(buffers, parts, self._controls(settings, after))
         except BackendError as error:
             raise ConfigError(f"backend: {error}") from error
         # While the device works. The versions tell autograd that the weights have changed under it.
-        buffers.show_gradients(set(report.reached))
+        buffers.set_gradients(set(report.reached))
         torch.autograd.graph.increment_version(buffers.parameters)
 
-        loss, target_patches, gradient_norm, *flags = report.values.tolist()
-        _raise_first_failure(report.checked, flags)
-        if not target_patches:
-            raise RffmError("the batch has no valid target: it needs a valid patch that follows a valid patch")
-        if settings is None:
-            self._plain_update(buffers, gradient_norm)
+        if settings is None and report.succeeded:
+            report = self._unfused_update(buffers, report)
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # learning-rate schedulers look for this
-        return StepResult(loss, int(target_patches), gradient_norm)
+        return PendingStep(report)
 
     def _prepare(self) -> Buffers:
         named = dict(self.task.named_parameters())
-        if self._buffers is None or not self._buffers.serve(named):
+        if self._buffers is None or not self._buffers.is_current(named):
             if any(parameter.device != self.runtime.device for parameter in named.values()):
                 raise RffmError(f"the task has left {self.runtime.device}; build a new step")
             self._buffers = Buffers(named, self.optimizer)
         self._buffers.adopt(self.optimizer)
         return self._buffers
 
-    def _run(self, buffers: Buffers, parts: list[PatchBatch], settings: Tensor | None) -> Report:
+    def _controls(self, settings: Tensor | None, after: PendingStep | None) -> Controls:
         device = self.runtime.device
-        max_norm = torch.full((), self.clip_norm or math.inf, dtype=torch.float32, device=device)
-        settings = None if settings is None else settings.to(device, non_blocking=True)
+        return Controls(
+            None if settings is None else upload(settings, device),
+            torch.full((), self.clip_norm or math.inf, dtype=torch.float32, device=device),
+            after.succeeded if after else torch.ones((), dtype=torch.bool, device=device),
+        )
 
-        def passes(parts: list[PatchBatch], wrap: Wrap) -> Pass | None:
+    def _run(self, buffers: Buffers, parts: list[Batch], controls: Controls) -> Report:
+        def passes(parts: list[Batch], wrap: Wrap) -> Pass | None:
             before = None
             for part in parts:
                 before = wrap(forward_backward)(self.task, buffers, self.runtime, part, before)
@@ -106,16 +145,16 @@ class Step:
 
         def alone(wrap: Wrap) -> Report:
             before = passes(parts[:-1], wrap)
-            return wrap(whole_step)(self.task, buffers, self.runtime, parts[-1], before, settings, max_norm)
+            return wrap(full_step)(self.task, buffers, self.runtime, parts[-1], before, controls)
 
         if not self.peers:
             return self._compiling(alone, buffers, parts)
         own = self._compiling(functools.partial(passes, parts), buffers, parts)
         total, weights = join_passes(self.peers, buffers, own, check_weights(buffers, self.runtime))
         # Never compiled, so that all ranks round alike. Its launches queue up while the device is still busy.
-        return update(buffers, self.runtime, total, weights, settings, max_norm)
+        return update(buffers, self.runtime, total, weights, controls)
 
-    def _compiling(self, run: Callable[[Wrap], T], buffers: Buffers, parts: list[PatchBatch]) -> T:
+    def _compiling(self, run: Callable[[Wrap], T], buffers: Buffers, parts: list[Batch]) -> T:
         if not self.runtime.compile or any(x._backward_hooks for x in buffers.parameters):  # a graph would skip them
             return run(lambda function: function)
         try:
@@ -130,23 +169,22 @@ class Step:
         self.runtime = self.runtime._replace(compile=False)
         return run(lambda function: function)
 
-    def _plain_update(self, buffers: Buffers, gradient_norm: float) -> None:
+    def _unfused_update(self, buffers: Buffers, report: Report) -> Report:
+        """Call the optimizer's own `.step()`, and return the report with the check of that update."""
         if self.clip_norm:
-            buffers.gradients.mul_(min(1.0, self.clip_norm / (gradient_norm + 1e-6)))
+            buffers.gradients.mul_((self.clip_norm / (report.values[3] + 1e-6)).clamp_max(1))
         self.optimizer.step()
         buffers.adopt(self.optimizer)
-        check = check_rows("update", buffers, squared_norms(buffers.weights, self.runtime.config.backend))
-        _raise_first_failure([(check.stage, check.names)], check.finite.tolist())
-
-
-def _raise_first_failure(checked: list[tuple[Stage, list[str]]], flags: Iterable[float]) -> None:
-    for (stage, name), finite in zip(((stage, name) for stage, names in checked for name in names), flags, strict=True):
-        if not finite:
-            raise NonFiniteError(stage, name)
+        stage, names, finite = check_rows(
+            "update", buffers, squared_norms(buffers.weights, self.runtime.config.backend)
+        )
+        return Report(
+            torch.cat([report.values, finite]), finite.all(), [*report.checked, (stage, names)], report.reached
+        )
 
 
 def _compiled(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
-    """One graph for each shape and capacity, with the backward pass inside it. On a GPU each is a CUDA graph."""
+    """Compile one graph, backward included, for each shape and token-count bucket. On a GPU each is a CUDA graph."""
 
     def call(*arguments: Any) -> Any:
         # The compiler's caches on disk cannot see a change to an op's backward formula.

@@ -1,4 +1,4 @@
-"""The run: iteration, ranks, schedule, validation, metrics, checkpoints and failure artifacts."""
+"""The training loop, which fine-tuning runs too: ranks, schedule, validation, metrics, checkpoints and failures."""
 
 from rffm.pretrain.failure import Replay, replay
 from rffm.pretrain.run import Outcome, pretrain

@@ -1,4 +1,4 @@
-"""What a non-finite step leaves behind, and how to meet it again."""
+"""The artifact that a non-finite step leaves, and its replay."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from rffm.batch import TENSORS, PatchBatch
-from rffm.checkpoint import checkpoints, read_stored, step_of, whole, write_stored
+from rffm.checkpoint import checkpoints, intact, read_stored, step_of, write_stored
 from rffm.config.loading import load_written
 from rffm.data import Batches, open_data, with_paths
 from rffm.display import Display
@@ -24,7 +24,7 @@ BATCH = "batch.safetensors"
 
 
 def leave_artifact(run: Path, error: NonFiniteError, trainer: Trainer, training: Batches, data: Data) -> None:
-    """All ranks call it together. It adds the step and the artifact's place to the error's message."""
+    """Write the failed step's batch and settings, and add their place to the error. All ranks call it together."""
     own = {name: getattr(trainer.batch, name).cpu() for name in TENSORS} if trainer.batch else None
     parts = [part for part in trainer.ranks.gather(own) if part]
     if trainer.ranks.rank > 0:
@@ -37,9 +37,9 @@ def leave_artifact(run: Path, error: NonFiniteError, trainer: Trainer, training:
         write_settings(folder, trainer.config)
         batch = {name: torch.cat([part[name] for part in parts]) for name in TENSORS}
         write_stored(folder / BATCH, batch, facts | {"data": data.digest})
-        error.detail = f" at step {step}. To reproduce it: rffm replay {folder}"
+        error.detail += f". To reproduce it: rffm replay {folder}"
     except RffmError as other:
-        error.detail = f" at step {step}, and {other}"
+        error.detail += f", and {other}"
 
 
 class Replay(NamedTuple):
@@ -62,7 +62,7 @@ def replay(
         config, step = with_paths(load_written(folder / SETTINGS, overrides), data), facts["step"]
         trainer, batch = Trainer(config, ranks), _rows(tensors, ranks)
         earlier = [x for x in checkpoints(folder.resolve().parents[1]) if step_of(x) < step]
-        trainer.start_from(next(whole(earlier), None) if ranks.rank == 0 else None)
+        trainer.start_from(next(intact(earlier), None) if ranks.rank == 0 else None)
         start, wanted = trainer.done, NonFiniteError(facts["stage"], facts["tensor"])
         try:
             with ranks.failing_together():

@@ -1,4 +1,4 @@
-"""A run's folder: who may use it, and where the run goes on from. Only rank 0 comes here."""
+"""A run's folder: who may use it, and where the run resumes from. Only rank 0 comes here."""
 
 import contextlib
 import errno
@@ -10,17 +10,18 @@ import os
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from rffm.checkpoint import Checkpoint, checkpoints, pass_over, step_of, whole
+from rffm.checkpoint import FORMAT_1, Checkpoint, checkpoints, intact, read_header, step_of, warn_skipped
 from rffm.config import Config
 from rffm.config.loading import load_written
 from rffm.errors import ConfigError, DamagedError, RffmError
 from rffm.files import PARTIAL, atomically, sync, unused
 from rffm.pretrain.identity import Data, changed_settings, refuse_changes
 from rffm.pretrain.metrics import METRICS
-from rffm.pretrain.schedule import last_before_decay, same_decay_until
+from rffm.pretrain.trainer import last_before_decay, same_decay_until
 
 SETTINGS, FILES, LOCK = "config.yaml", "data.json", ".lock"
 
@@ -50,10 +51,19 @@ def refuse_if_live(run: Path) -> None:
             pass
 
 
+def inherited_settings(run: Path, config: Config) -> dict[str, Any]:
+    """Return the run's own values of the `data` settings that format 1 lacked, unless the user has set them."""
+    for path in reversed(checkpoints(run)):
+        with contextlib.suppress(DamagedError, KeyError):  # `take_over` names the problem
+            own = read_header(path)["config"]["data"]
+            return {key: own[key] for key in FORMAT_1["config"]["data"].keys() - config.data.model_fields_set}
+    return {}
+
+
 def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> Checkpoint | None:
-    """Ready a locked folder for this run, and return the checkpoint to go on from. A refusal changes nothing."""
+    """Prepare a locked folder for this run, and return the checkpoint to resume from. A refusal changes nothing."""
     paths, damaged = checkpoints(run), dict[Path, DamagedError]()
-    found = whole(paths, damaged.__setitem__)
+    found = intact(paths, damaged.__setitem__)
     start = next(found, None)
     _check_same_run(run, start, config, data, allow)
     earlier, earlier_step = (start.config, start.step) if start else (None, 0)
@@ -67,9 +77,9 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
     for path, error in damaged.items():
         set_aside(path, error)
     if earlier and step < (latest := min(earlier_step, *map(last_before_decay, (earlier.train, config.train)))):
-        log.warning("Step %s, the last before the decay, has no whole checkpoint. Going back to step %s", latest, step)
+        log.warning("Step %s, the last before the decay, has no intact checkpoint. Going back to step %s", latest, step)
     elif not earlier and (damaged or _has_rows(run)):
-        log.warning("%s has no whole checkpoint, so the run starts again from its first step", run)
+        log.warning("%s has no intact checkpoint, so the run starts again from its first step", run)
     if earlier and earlier.train != config.train:
         ended = step == earlier.train.steps < config.train.steps  # with no decay, it goes on from its last checkpoint
         _keep_ending(run, earlier, [x for x in paths if x not in damaged and step_of(x) >= step + (not ended)], step)
@@ -99,7 +109,7 @@ def write_settings(folder: Path, config: Config) -> None:
 def set_aside(path: Path, error: DamagedError) -> None:
     """Out of the way of the checkpoint that will take its name, and of the removal of old ones."""
     kept = path.rename(unused(path.parent, path.stem, ".damaged"))
-    pass_over(path, DamagedError(f"{error}. It is now {kept.name}"))
+    warn_skipped(path, DamagedError(f"{error}. It is now {kept.name}"))
 
 
 def _leads_to(checkpoint: Checkpoint, config: Config) -> bool:

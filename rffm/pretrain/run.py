@@ -1,11 +1,12 @@
-"""The training loop."""
+"""The training loop, and pretraining on it."""
 
 import contextlib
 import signal
+import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rffm.checkpoint import checkpoint_path
 from rffm.config import Config
@@ -13,15 +14,13 @@ from rffm.data import open_data, with_paths
 from rffm.display import Display
 from rffm.errors import Interrupted, LostRankError, NonFiniteError, RecordingError
 from rffm.objectives import Task
-from rffm.optim import StepResult
+from rffm.pretrain.checkpoints import CheckpointManager, saves_at
 from rffm.pretrain.failure import leave_artifact
-from rffm.pretrain.folder import refuse_if_live
+from rffm.pretrain.folder import inherited_settings, refuse_if_live
 from rffm.pretrain.identity import Data, refuse_unlike_ranks
-from rffm.pretrain.keeper import Keeper
-from rffm.pretrain.meter import Meter
-from rffm.pretrain.ranks import Ranks, join_ranks
-from rffm.pretrain.signals import Signals
-from rffm.pretrain.trainer import Trainer
+from rffm.pretrain.metrics import Meter
+from rffm.pretrain.ranks import join_ranks
+from rffm.pretrain.trainer import Source, Trainer
 from rffm.pretrain.validation import Validation, Validator
 from rffm.runtime import out_of_memory_named
 
@@ -44,109 +43,165 @@ def pretrain(
 ) -> Outcome:
     """Train on the files and folders of `data`, or else on generated signals, and keep the run in `out`.
 
-    If `out` holds this run already, go on with it. `allow` names the settings that may differ from that run's.
+    If `out` holds this run already, resume it. `allow` names the settings that may differ from that run's.
     """
     config = with_paths(config, [data] if isinstance(data, str | Path) else data)  # so that the run records them
-    ranks = join_ranks()
-    with contextlib.closing(Signals()) as signals, ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
-        run = Run(config, Path(out), ranks, Display(config.train.steps, quiet=quiet or ranks.rank > 0), signals)
-        with contextlib.ExitStack() as cleanup:
-            run.begin(cleanup, [allow] if isinstance(allow, str) else allow)
-            return run.complete()
+    ranks, path = join_ranks(), Path(out)
+    with ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
+        if ranks.rank == 0:
+            refuse_if_live(path)
+        config = config.with_data(**ranks.gather(inherited_settings(path, config) if ranks.rank == 0 else {})[0])
+        training, held_out = open_data([], config)
+        trainer, identity = Trainer(config, ranks), Data.of(training, held_out)
+        header = {
+            "model": f"{config.model.name}, {sum(x.numel() for x in trainer.task.parameters()):,} parameters",
+            "training": training.source,
+            "validation": held_out.source if held_out else "none: its share is 0, or the data is too short",
+        }
+        run = Run(trainer, training, identity, path, quiet, held_out and Validator(trainer, training, held_out))
+        try:
+            validation, best = run.complete(header, [allow] if isinstance(allow, str) else allow)
+        except NonFiniteError as error:
+            leave_artifact(path, error, trainer, training, identity)
+            raise
+    return Outcome(trainer.task, checkpoint_path(path, config.train.steps), validation, best)
 
 
 class Run:
-    def __init__(self, config: Config, path: Path, ranks: Ranks, display: Display, signals: Signals) -> None:
-        self.train, self.path, self.ranks, self.display, self.signals = config.train, path, ranks, display, signals
-        if ranks.rank == 0:
-            refuse_if_live(path)
-        self.training, self.held_out = open_data([], config)
-        self.trainer, self.data = Trainer(config, ranks), Data.of(self.training, self.held_out)
-        refuse_unlike_ranks(ranks, self.trainer.step.runtime, self.data)
-        self.validator = self.held_out and Validator(self.trainer, self.training, self.held_out)
-        self.keeper: Keeper | None = None  # only rank 0 has one
+    """Trains up to `train.steps`. With a folder it logs there, saves on a signal, and resumes from what it finds."""
 
-    def begin(self, cleanup: contextlib.ExitStack, allow: Collection[str]) -> None:
-        cleanup.enter_context(self.display)
-        start = None
-        if self.ranks.rank == 0:
-            self.keeper, start = Keeper.open(self.path, self.trainer, self.data, allow, self.display, cleanup)
-        self.trainer.start_from(start)
-        self.display.say(self._describe())
-        if done := self.trainer.done:
+    def __init__(
+        self,
+        trainer: Trainer,
+        training: Source,
+        data: Data,
+        path: Path | None,
+        quiet: bool,
+        validator: Validator | None = None,
+    ) -> None:
+        self.trainer, self.training, self.data, self.path, self.validator = trainer, training, data, path, validator
+        self.train, self.ranks = trainer.config.train, trainer.ranks
+        self.display, self.signals = Display(self.train.steps, quiet=quiet or self.ranks.rank > 0), Signals()
+        self.checkpoints: CheckpointManager | None = None  # only rank 0 has one
+
+    def complete(
+        self, header: Mapping[str, object], allow: Collection[str] = ()
+    ) -> tuple[Validation | None, Path | None]:
+        """Print the header and train. Return the last validation and the best checkpoint, where there are any."""
+        with contextlib.closing(self.signals), self.display, contextlib.ExitStack() as cleanup:
+            self._start(header, allow, cleanup)
+            try:
+                with self.ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
+                    self._loop()
+            except (Exception, Interrupted) as error:
+                self._read(self.trainer.submitted, None)  # if a queued step has failed, that came first
+                if self.checkpoints and isinstance(
+                    error, Interrupted | RecordingError | LostRankError
+                ):  # between updates
+                    self.checkpoints.save_now()
+                if isinstance(error, Interrupted):
+                    name = signal.Signals(error.args[0] - 128).name
+                    self.display.say(f"stopped by {name}; the same command goes on from here", self.trainer.done)
+                raise
+            validation, best = self.ranks.gather(self.checkpoints.finish() if self.checkpoints else (None, None))[0]
+            self.display.say(f"finished{f', with {validation}' if validation else ''}", self.train.steps)
+            return validation, best
+
+    def _start(self, header: Mapping[str, object], allow: Collection[str], cleanup: contextlib.ExitStack) -> None:
+        trainer, start = self.trainer, None
+        refuse_unlike_ranks(self.ranks, trainer.step.runtime, self.data)
+        if self.path and self.ranks.rank == 0:
+            self.checkpoints, start = CheckpointManager.open(
+                self.path, trainer, self.data, allow, self.display, cleanup
+            )
+        trainer.start_from(start)
+        lines = {
+            **header,
+            **trainer.step.runtime.describe(),
+            **({"ranks": self.ranks.size} if self.ranks.size > 1 else {}),
+        }
+        self.display.say("\n".join(f"{name:<11} {text}" for name, text in lines.items()))
+        if self.path and (done := trainer.done):
             verb = "the run is already finished:" if done == self.train.steps else "resuming from"
             self.display.say(f"{verb} {checkpoint_path(self.path, done)}", done)
 
-    def complete(self) -> Outcome:
-        try:
-            with self.ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
-                self._loop()
-        except NonFiniteError as error:
-            leave_artifact(self.path, error, self.trainer, self.training, self.data)
-            raise
-        except (Interrupted, RecordingError, LostRankError) as error:  # these come between two updates
-            if self.keeper:
-                self.keeper.save_now()
-            if isinstance(error, Interrupted):
-                name = signal.Signals(error.args[0] - 128).name
-                self.display.say(f"stopped by {name}; the same command goes on from here", self.trainer.done)
-            raise
-        validation, best = self.ranks.gather(self.keeper.finish() if self.keeper else (None, None))[0]
-        self.display.say(f"finished{f', with {validation}' if validation else ''}", self.train.steps)
-        return Outcome(self.trainer.task, checkpoint_path(self.path, self.train.steps), validation, best)
-
     def _loop(self) -> None:
-        trainer, keeper, steps = self.trainer, self.keeper, range(self.trainer.done + 1, self.train.steps + 1)
-        if trainer.done and not self.ranks.gather(keeper and keeper.validation())[0]:
+        """Step n + 1 is queued before step n is read, unless validation or a checkpoint needs the weights of n."""
+        trainer, checkpoints = self.trainer, self.checkpoints
+        if trainer.done and not self.ranks.gather(checkpoints and checkpoints.validation())[0]:
             self._validate_if_due()  # the last start may have ended there
-        meter = Meter(trainer)
+        meter, steps = Meter(trainer), range(trainer.done + 1, self.train.steps + 1)
         with contextlib.closing(trainer.batches(self.training, steps)) as batches:
-            for batch in batches:
-                result = trainer.advance(batch)
-                self.signals.defer()  # not sooner: the first step may compile for minutes, and there is nothing to lose
-                self._record(result, meter)
-                self._validate_if_due()
-                if keeper:
-                    keeper.save_if_due()
+            for number, batch in zip(steps, batches, strict=True):
+                trainer.submit(batch)
+                if self.path:
+                    self.signals.defer()  # not sooner: the first step may compile for minutes, with nothing to lose
+                if self._validates_at(number) or saves_at(number, self.train):
+                    self._read(number, meter)
+                    self._validate_if_due()
+                    if checkpoints:
+                        checkpoints.save_if_due()
+                else:
+                    self._read(number - 1, meter)
+                if checkpoints:
+                    checkpoints.check()
                 self.signals.check()
 
-    def _record(self, result: StepResult, meter: Meter) -> None:
-        number = self.trainer.done
-        logs = number in (1, self.train.steps) or number % self.train.log_every == 0
-        row = {"step": number, **result._asdict(), "learning_rate": self.trainer.learning_rate, "time": time.time()}
-        try:
-            if rates := meter.count(lap=logs):
-                row |= {name: float(f"{rate:.4g}") for name, rate in rates._asdict().items()}
-        finally:  # if a rank is lost just here, the step is saved, and so needs its row
-            if logs and self.keeper:
-                self.keeper.metrics.log(row)
-        self.display.show(
-            number, f"loss {result.loss:.4f}  {meter.overall or ''}", always=number in (1, self.train.steps)
-        )
+    def _read(self, last: int, meter: Meter | None) -> None:
+        """Wait for the steps up to `last`, and log them. Without a meter, it needs no other rank."""
+        while (number := self.trainer.done + 1) <= last:
+            try:
+                row: dict[str, Any] = {"step": number, **self.trainer.collect()._asdict()}
+            except NonFiniteError as error:
+                error.detail = f" at step {number}"
+                raise
+            row |= {"learning_rate": self.trainer.learning_rate, "time": time.time()}
+            logs = number in (1, self.train.steps) or number % self.train.log_every == 0
+            try:
+                row |= meter.count(lap=logs) if meter else {}
+            finally:  # if a rank is lost just here, the step is saved, and so needs its row
+                if logs and self.checkpoints:
+                    self.checkpoints.metrics.log(row)
+            self.display.show(number, f"loss {row['loss']:.4f}  {meter or ''}", always=number in (1, self.train.steps))
+
+    def _validates_at(self, number: int) -> bool:
+        return bool(self.validator) and (number == self.train.steps or number % self.train.validate_every == 0)
 
     def _validate_if_due(self) -> None:
-        number = self.trainer.done
-        if not self.validator or (number < self.train.steps and number % self.train.validate_every):
+        if not (self.validator and self._validates_at(number := self.trainer.done)):
             return
         try:
             validation = self.validator()
         except Exception:
-            if self.keeper:  # validation changes no weight
-                self.keeper.save_now()
+            if self.checkpoints:  # validation changes no weight
+                self.checkpoints.save_now()
             raise
-        if self.keeper:
+        if self.checkpoints:
             windows = self.data.validation_set(self.trainer.config)
-            self.keeper.metrics.log({"step": number, **validation._asdict(), "validation_set": windows})
+            self.checkpoints.metrics.log({"step": number, **validation._asdict(), "validation_set": windows})
         if number < self.train.steps:
             self.display.say(str(validation), number)
 
-    def _describe(self) -> str:
-        parameters = sum(parameter.numel() for parameter in self.trainer.task.parameters())
-        lines = {
-            "model": f"{self.trainer.config.model.name}, {parameters:,} parameters",
-            **self.trainer.step.runtime.describe(),
-            **({"ranks": self.ranks.size} if self.ranks.size > 1 else {}),
-            "training": self.training.source,
-            "validation": self.held_out.source if self.held_out else "none: the share is 0, or the data is too short",
-        }
-        return "\n".join(f"{name:<11} {text}" for name, text in lines.items())
+
+class Signals:
+    """SIGTERM and Ctrl-C, deferred until the run can save."""
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def defer(self) -> None:
+        """From now on only note them, however many come. Python gives signals to its main thread alone."""
+        if not self._handlers and threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def check(self) -> None:
+        if self._received:
+            raise Interrupted(128 + self._received)
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: object) -> None:
+        self._received = self._received or number

@@ -30,7 +30,7 @@ class Validation(NamedTuple):
 
 
 class Validator:
-    """It takes the mean over all terms of the first few batches, which are the same ones every time."""
+    """Takes the mean over all terms of the first few batches, which are the same ones every time."""
 
     def __init__(self, trainer: Trainer, training: Batches, held_out: Batches) -> None:
         self._trainer, self._training, self._held_out = trainer, training, held_out
@@ -40,14 +40,15 @@ class Validator:
     def __call__(self) -> Validation:
         """All ranks call it together."""
         trainer, totals = self._trainer, defaultdict[str, float](float)
-        trainer.seed(0)
         trainer.task.eval()
         try:
-            for sums in trainer.ranks.gather(self._sums({} if self._first else self._baselines())):
-                for name, value in sums.items():
-                    totals[name] += value
+            with trainer.seeded(0):
+                own = self._sums({} if self._first else self._baselines())
         finally:
             trainer.task.train()
+        for sums in trainer.ranks.gather(own):
+            for name, value in sums.items():
+                totals[name] += value
         if not (terms := totals.pop("terms")) or not math.isfinite(totals["validation_loss"]):
             raise RffmError(f"validation at step {trainer.done} found {'NaN or infinity' if terms else 'no target'}")
         means = {name: total / terms for name, total in totals.items()}
@@ -66,8 +67,8 @@ class Validator:
         """This rank's terms, and each loss summed over them."""
         trainer, step = self._trainer, self._trainer.step
         sums: dict[str, Tensor | float] = defaultdict(float)
-        for whole in trainer.batches(self._held_out, range(trainer.config.train.validation_batches)):
-            for batch in whole.split(step.micro_batch_tokens) if whole else ():
+        for full in trainer.batches(self._held_out, range(trainer.config.train.validation_batches)):
+            for batch in full.split(step.micro_batch_tokens) if full else ():
                 with step.runtime.autocast():
                     output = trainer.task(batch)
                 sums["terms"] += output.terms

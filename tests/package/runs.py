@@ -61,18 +61,18 @@ def write_recordings(folder, lengths=(3000, 20, 31, 900, 12, 27)):
 @contextlib.contextmanager
 def before_step(number, action):
     """Call `action(trainer)` once in this process, just before that step."""
-    advance, pending = Trainer.advance, [action]
+    submit, pending = Trainer.submit, [action]
 
     def hooked(trainer, batch):
-        if trainer.done + 1 == number and pending:
+        if trainer.submitted + 1 == number and pending:
             pending.pop()(trainer)
-        return advance(trainer, batch)
+        return submit(trainer, batch)
 
-    Trainer.advance = hooked
+    Trainer.submit = hooked
     try:
         yield
     finally:
-        Trainer.advance = advance
+        Trainer.submit = submit
 
 
 class Trap(rffm.NextPatchPredictionTask):

@@ -185,3 +185,28 @@ def test_the_report_of_a_gpus_run_needs_no_gpu_and_notices_other_recordings(tmp_
     pictures._predictions(run, [])
     assert pictures.open_data.call_args.args[1].backend == "auto"  # the tests' interpreter would let triton pass
     assert [("held-out" in title, "not the run's" in title) for title in titles] == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_a_step_that_was_queued_behind_a_failed_one_updates_nothing(optimizer, monkeypatch):
+    monkeypatch.setitem(rffm.OPTIMIZERS, "sgd", lambda parameters, config: torch.optim.SGD(parameters, 0.1))
+    step, twin, bad = toy_step(optimizer__name=optimizer), toy_step(optimizer__name=optimizer), ragged_batch()
+    bad.patches[0, 0, 0] = math.nan
+    first = step.submit(ragged_batch())
+    failed = step.submit(bad, after=first)
+    last = step.submit(ragged_batch(2), after=step.submit(ragged_batch(1), after=failed))
+    assert first.result() == twin(ragged_batch())
+    with pytest.raises(rffm.NonFiniteError, match="input"):
+        failed.result()
+    with pytest.raises(rffm.RffmError, match="an earlier one had failed"):
+        last.result()
+    assert step(ragged_batch(3)) == twin(ragged_batch(3))
+    torch.testing.assert_close(step.task.state_dict(), twin.task.state_dict(), rtol=0, atol=0)
+
+
+def test_the_run_queues_a_step_before_it_reads_the_last_and_leaves_torchs_generator_alone(tmp_path):
+    read, state = [], torch.get_rng_state()
+    with before_step(3, lambda trainer: read.append(trainer.done)):
+        pretrain(short(), tmp_path, quiet=True)
+    assert read == [1]
+    assert torch.equal(torch.get_rng_state(), state)

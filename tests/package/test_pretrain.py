@@ -16,8 +16,7 @@ from rffm.cli import app
 from rffm.config import TrainConfig
 from rffm.pretrain import pretrain
 from rffm.pretrain.ranks import Ranks
-from rffm.pretrain.schedule import learning_rate_factor
-from rffm.pretrain.trainer import Trainer
+from rffm.pretrain.trainer import Trainer, learning_rate_factor
 from tests.package.runs import rffm_main, rows
 from tests.support import (
     GPU,
@@ -100,7 +99,7 @@ def test_what_is_no_checkpoint_is_refused(tmp_path):
         rffm.load_pretrained(tmp_path)
     path = tmp_path / "a.safetensors"
     path.write_bytes(FIXTURE.read_bytes()[:-5])
-    with pytest.raises(rffm.RffmError, match="no whole rffm checkpoint"):
+    with pytest.raises(rffm.RffmError, match="is damaged"):
         rffm.load_pretrained(path)
     save_file({}, path)
     with pytest.raises(rffm.RffmError, match="without rffm's header"):

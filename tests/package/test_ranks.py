@@ -97,12 +97,12 @@ DIES_ONCE = """
 import os, signal
 from rffm.pretrain.trainer import Trainer
 
-def advance(trainer, batch, advance=Trainer.advance):
-    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], trainer.done) == ("1", "0", 7):
+def submit(trainer, batch, submit=Trainer.submit):
+    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], trainer.submitted) == ("1", "0", 7):
         os.kill(os.getpid(), signal.SIGKILL)
-    return advance(trainer, batch)
+    return submit(trainer, batch)
 
-Trainer.advance = advance
+Trainer.submit = submit
 """
 
 

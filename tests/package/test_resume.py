@@ -22,7 +22,7 @@ from rffm import checkpoint
 from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint, read_stored, step_of, write_stored
 from rffm.errors import DamagedError, Interrupted
 from rffm.files import PARTIAL
-from rffm.pretrain import keeper, pretrain, validation
+from rffm.pretrain import pretrain, validation
 from tests.package.runs import PATIENCE, Trap, assert_same_end, before_step, rows, short, write_recordings
 
 
@@ -149,7 +149,7 @@ def test_a_longer_run_says_when_it_must_go_further_back(tmp_path, unbroken, capl
     run = shutil.copytree(unbroken, tmp_path / "run")
     checkpoint_path(run, 8).unlink()
     pretrain(short(train__steps=11), run, quiet=True)
-    assert "Step 8, the last before the decay, has no whole checkpoint" in caplog.text
+    assert "Step 8, the last before the decay, has no intact checkpoint" in caplog.text
 
 
 def test_steps_go_on_while_a_snapshot_is_written(tmp_path, unbroken, monkeypatch):
@@ -159,7 +159,7 @@ def test_steps_go_on_while_a_snapshot_is_written(tmp_path, unbroken, monkeypatch
         assert later.wait(PATIENCE)
         write_stored(*arguments)
 
-    monkeypatch.setattr(keeper, "write_stored", slow)
+    monkeypatch.setattr("rffm.pretrain.checkpoints.write_stored", slow)
     with before_step(5, lambda _: later.set()):
         pretrain(short(train__keep_checkpoints=9), tmp_path, quiet=True)
     for step in steps(tmp_path)[1:]:
@@ -169,7 +169,7 @@ def test_steps_go_on_while_a_snapshot_is_written(tmp_path, unbroken, monkeypatch
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 500)])
-def test_a_damaged_checkpoint_is_named_passed_over_and_kept(damage, tmp_path, unbroken, caplog):
+def test_a_damaged_checkpoint_is_named_skipped_and_kept(damage, tmp_path, unbroken, caplog):
     stop(short(), tmp_path, at=7)
     damage(newest := checkpoints(tmp_path)[-1])
     damaged = newest.read_bytes()
@@ -220,7 +220,7 @@ def test_a_stored_file_has_the_mode_of_any_new_file(tmp_path):
     assert (tmp_path / "stored").stat().st_mode == (tmp_path / "plain").stat().st_mode
 
 
-def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(tmp_path, unbroken, monkeypatch):
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_intact(tmp_path, unbroken, monkeypatch):
     def full(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,17 +1,29 @@
-"""What a step does on the device: forward, backward, checks and update. None of it waits for the device, and all of it
-compiles as one graph."""
+"""What a step does on the device: forward, backward, finite checks and update.
+
+None of it makes the host wait. On one rank it compiles as one graph; several ranks all-reduce before the update.
+"""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from rffm.batch import PatchBatch
-from rffm.errors import Stage
+from rffm.batch import Batch
+from rffm.errors import RffmError, Stage
 from rffm.optim.buffers import Buffers
 from rffm.runtime import Runtime
 from rffm_kernels import adamw, squared_norms
+
+T = TypeVar("T")
+
+
+class Peers(Protocol):
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. It does not wait for the device."""
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Sum over the ranks, in place."""
 
 
 class Check(NamedTuple):
@@ -31,21 +43,28 @@ class Pass(NamedTuple):
     reached: tuple[int, ...]  # the parameters that have a gradient
 
 
+class Controls(NamedTuple):
+    """What may change from step to step without a new graph."""
+
+    settings: Tensor | None  # AdamW's, for each parameter. With None, the update is left to the caller
+    max_norm: Tensor
+    enabled: Tensor  # false after a failed step that the host has not seen yet: then nothing is updated
+
+
 class Report(NamedTuple):
-    values: Tensor  # all that the host needs: loss, target patches, gradient norm, and then each check's flags
+    values: Tensor  # all that the host needs: enabled, loss, target patches, gradient norm, then each check's flags
+    succeeded: Tensor
     checked: list[tuple[Stage, list[str]]]
     reached: tuple[int, ...]
 
 
-def forward_backward(
-    task: nn.Module, buffers: Buffers, runtime: Runtime, batch: PatchBatch, before: Pass | None
-) -> Pass:
+def forward_backward(task: nn.Module, buffers: Buffers, runtime: Runtime, batch: Batch, before: Pass | None) -> Pass:
     with runtime.autocast():
         output = task(batch)
     trained = [i for i, parameter in enumerate(buffers.parameters) if parameter.requires_grad]
     found = torch.autograd.grad(output.loss, [buffers.parameters[i] for i in trained], allow_unused=True)
     gradients = {i: gradient for i, gradient in zip(trained, found, strict=True) if gradient is not None}
-    inputs = _check("input", {"metadata": batch.valid_metadata, "patches": batch.valid_patches})
+    inputs = _check("input", batch.inputs)
     forward = _check("forward", output.outputs | {"loss": output.loss})
     this = Pass(output.loss.detach(), output.terms, output.target_patches, inputs, forward, tuple(gradients))
 
@@ -53,10 +72,10 @@ def forward_backward(
     buffers.layout.gather([gradients.get(i) for i in range(len(buffers.names))], flat)
     if before is None:
         return this
-    share = this.terms / (before.terms + this.terms).clamp_min(1)  # means weigh by their terms
-    buffers.gradients.lerp_(flat, share.to(flat.dtype))
+    fraction = this.terms / (before.terms + this.terms).clamp_min(1)  # a weighted mean
+    buffers.gradients.lerp_(flat, fraction.to(flat.dtype))
     return Pass(
-        before.loss * (1 - share) + this.loss * share,
+        before.loss * (1 - fraction) + this.loss * fraction,
         before.terms + this.terms,
         before.target_patches + this.target_patches,
         Check(inputs.stage, inputs.names, inputs.finite & before.inputs.finite),
@@ -65,19 +84,51 @@ def forward_backward(
     )
 
 
-def whole_step(
+def full_step(
     task: nn.Module,
     buffers: Buffers,
     runtime: Runtime,
-    batch: PatchBatch,
+    batch: Batch,
     before: Pass | None,
-    settings: Tensor | None,
-    max_norm: Tensor,
+    controls: Controls,
 ) -> Report:
     """The last micro-batch, the checks and, given AdamW's settings, the update that the checks gate."""
     weights = check_weights(buffers, runtime)
     total = forward_backward(task, buffers, runtime, batch, before)
-    return update(buffers, runtime, total, weights, settings, max_norm)
+    return update(buffers, runtime, total, weights, controls)
+
+
+def join_passes(peers: Peers, buffers: Buffers, own: Pass | None, weights: list[Check]) -> tuple[Pass, list[Check]]:
+    """Return the pass over all ranks' examples, and the checks of all their weights. A rank may have no example."""
+    # A rank that has failed says so here, before any other waits for it on the device.
+    outlines = [x for x in peers.gather(own and (own.inputs.names, own.forward.names, own.reached)) if x]
+    if not outlines:
+        raise RffmError("no rank has an example")
+    inputs, forward, reached = (list(dict.fromkeys(x for part in parts for x in part)) for parts in zip(*outlines))  # noqa: B905
+    zero = torch.zeros((), dtype=torch.float64, device=buffers.layout.device)
+    loss, terms, target_patches = (x.double() for x in own[:3]) if own else (zero, zero, zero)
+
+    def failures(check: Check | None, names: list[str]) -> Tensor:
+        found = dict(zip(check.names, (~check.finite).double(), strict=True)) if check else {}
+        return torch.stack([found.get(name, zero) for name in names])
+
+    parts = [
+        torch.stack([loss * terms, terms, target_patches]),
+        failures(own.inputs if own else None, inputs),
+        failures(own.forward if own else None, forward),
+        *((~check.finite).double() for check in weights),
+    ]
+    peers.add_up(tally := torch.cat(parts))
+    (losses, all_terms, target_patches), *failed = tally.split([len(part) for part in parts])
+    if own:
+        buffers.gradients.mul_(terms / all_terms.clamp_min(1))  # a weighted mean
+    else:
+        buffers.gradients.zero_()
+    peers.add_up(buffers.gradients)
+
+    checks = Check("input", inputs, failed[0] == 0), Check("forward", forward, failed[1] == 0)
+    total = Pass(losses / all_terms.clamp_min(1), all_terms, target_patches, *checks, tuple(sorted(reached)))
+    return total, [check._replace(finite=count == 0) for check, count in zip(weights, failed[2:], strict=True)]
 
 
 def check_weights(buffers: Buffers, runtime: Runtime) -> list[Check]:
@@ -85,18 +136,20 @@ def check_weights(buffers: Buffers, runtime: Runtime) -> list[Check]:
     return [flat, _check("parameters", buffers.others)] if buffers.others else [flat]
 
 
-def update(
-    buffers: Buffers, runtime: Runtime, total: Pass, weights: list[Check], settings: Tensor | None, max_norm: Tensor
-) -> Report:
+def update(buffers: Buffers, runtime: Runtime, total: Pass, weights: list[Check], controls: Controls) -> Report:
+    settings, max_norm, enabled = controls
     backend, layout = runtime.config.backend, buffers.layout
     checks = [total.inputs, *weights, total.forward]
+
+    def passed() -> Tensor:
+        return torch.cat([check.finite for check in checks]).all() & (total.target_patches > 0) & enabled
+
     if settings is None:
         squares = squared_norms(buffers.gradients, backend)
         checks.append(check_rows("gradients", buffers, squares))
     else:
         if unused := [i for i, x in enumerate(buffers.parameters) if x.requires_grad and i not in total.reached]:
             settings = settings.index_fill(0, torch.tensor(unused, device=layout.device), 0)
-        proceed = torch.cat([check.finite for check in checks]).all() & (total.target_patches > 0)
         means, second_moments, steps = buffers.state
         squares, finite = adamw(
             buffers.weights,
@@ -107,16 +160,16 @@ def update(
             layout.owners,
             settings,
             max_norm,
-            proceed,
+            passed(),
             backend,
         )
         checks += [
             check_rows("gradients", buffers, squares),
             check_rows("update", buffers, torch.where(finite, 0, torch.nan)),
         ]
-    figures = torch.stack([x.double() for x in (total.loss, total.target_patches, squares.sum().sqrt())])
+    figures = torch.stack([x.double() for x in (enabled, total.loss, total.target_patches, squares.sum().sqrt())])
     values = torch.cat([figures, *(check.finite.double() for check in checks)])
-    return Report(values, [(check.stage, check.names) for check in checks], total.reached)
+    return Report(values, passed(), [(check.stage, check.names) for check in checks], total.reached)
 
 
 def check_rows(stage: Stage, buffers: Buffers, values: Tensor) -> Check:

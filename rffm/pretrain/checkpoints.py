@@ -6,20 +6,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from rffm.checkpoint import Checkpoint, checkpoint_path, checkpoints, read_stored, step_of, write_stored
+from rffm.config import TrainConfig
 from rffm.display import Display
 from rffm.errors import DamagedError, RffmError
 from rffm.files import sync
 from rffm.pretrain.folder import locked, set_aside, take_over
 from rffm.pretrain.identity import Data
 from rffm.pretrain.metrics import Metrics, wants_tensorboard
-from rffm.pretrain.schedule import last_before_decay
-from rffm.pretrain.trainer import Trainer
+from rffm.pretrain.trainer import Trainer, last_before_decay
 from rffm.pretrain.validation import Validation
 from rffm_kernels.arena import trim_heap
 
 
-class Keeper:
-    """It keeps the last few checkpoints, the best, and the one before the decay. One is written at a time."""
+def saves_at(step: int, train: TrainConfig) -> bool:
+    """Whether the schedule has a checkpoint at this step. A best validation adds one."""
+    return step % train.checkpoint_every == 0 or step in (last_before_decay(train), train.steps)
+
+
+class CheckpointManager:
+    """Keeps the last few checkpoints, the best, and the one before the decay. One is written at a time."""
 
     def __init__(self, run: Path, trainer: Trainer, data: Data, metrics: Metrics, display: Display) -> None:
         self.run, self.trainer, self.data, self.metrics, self.display = run, trainer, data, metrics, display
@@ -37,8 +42,8 @@ class Keeper:
         allow: Collection[str],
         display: Display,
         cleanup: contextlib.ExitStack,
-    ) -> tuple["Keeper", Checkpoint | None]:
-        """Also returns the checkpoint to go on from."""
+    ) -> tuple["CheckpointManager", Checkpoint | None]:
+        """Lock the folder, and return the manager with the checkpoint to resume from."""
         tensorboard = wants_tensorboard(trainer.config.train)
         cleanup.enter_context(locked(run))
         try:
@@ -49,17 +54,21 @@ class Keeper:
         return cleanup.enter_context(contextlib.closing(cls(run, trainer, data, metrics, display))), start
 
     def validation(self) -> Validation | None:
-        """That of the step just done, if it has one."""
-        row = self.metrics.validations.get(self.trainer.done)
-        return Validation(*(row.get(name) for name in Validation._fields)) if row else None  # type: ignore[arg-type]
+        """Return the validation of the step just done, if it has one on the present held-out windows."""
+        row = self.metrics.validations.get(self.trainer.done, {})
+        if row.get("validation_set") != self.data.validation_set(self.trainer.config):
+            return None
+        return Validation(*(row.get(name) for name in Validation._fields))  # type: ignore[arg-type]
 
-    def save_if_due(self) -> None:
-        """Also raises the error of a write that has failed."""
-        step, train = self.trainer.done, self.train
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
         if self._writing and self._writing.done():
             self._wait()
+
+    def save_if_due(self) -> None:
+        step = self.trainer.done
         best = self._best(step).values() if step in self.metrics.validations else []
-        if step % train.checkpoint_every == 0 or step in (last_before_decay(train), train.steps, *best):
+        if saves_at(step, self.train) or step in best:
             self._save()
 
     def save_now(self) -> None:
@@ -68,10 +77,9 @@ class Keeper:
         self._wait()
 
     def finish(self) -> tuple[Validation | None, Path | None]:
-        """The last validation, and the best checkpoint."""
+        """Wait for the last write, and return the last validation and the best checkpoint."""
         self._wait()
-        last = self.metrics.validations.get(self.train.steps)
-        if not last or (best := self._best().get(last.get("validation_set"))) is None:
+        if (best := self._best().get(self.data.validation_set(self.trainer.config))) is None:
             return None, None
         path, loss = checkpoint_path(self.run, best), self.metrics.validations[best]["validation_loss"]
         if best != self.train.steps:
@@ -83,7 +91,7 @@ class Keeper:
         self._wait()
 
     def _best(self, *candidates: int) -> dict[int | None, int]:
-        """The best step on each validation set. Allowed changes give a run several, whose losses do not compare."""
+        """Return the best step on each validation set. The losses on two sets do not compare."""
         rows = self.metrics.validations
         steps = sorted(rows.keys() & {*self._steps, *candidates}, key=lambda x: (rows[x]["validation_loss"], x))
         return {rows[step].get("validation_set"): step for step in reversed(steps)}
