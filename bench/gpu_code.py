@@ -16,7 +16,8 @@ from bench.stand_in import StandInDriver, allow_triton, dry_step, resources
 from rffm.runtime import sizes_of
 from rffm_kernels.equivalence import TOLERANCES, results
 from rffm_kernels.table import OPS, Draw
-from rffm_kernels.triton.tiles import CANDIDATES, KERNELS
+from rffm_kernels.triton.tiles import KERNELS, candidates
+from rffm_kernels.variants import Variant
 
 JOBS = ["small:fused", "small:plain", "small:tiles", "base:fused", "base:plain", "base:tiles", "table:types"]
 
@@ -29,9 +30,13 @@ def launch(job: str) -> None:
         dry_step(preset, layers=2, batch_size=1)()
     elif part == "tiles":
         sizes = sizes_of(rffm.load_config(preset))
-        for name, index in itertools.product(KERNELS, range(1, max(map(len, CANDIDATES.values())))):
-            op, pins = OPS[name], ",".join(f"{kernel}={index}" for kernel in KERNELS[name])
-            results(op, op.arguments(Draw(torch.bfloat16, "cpu"), *op.case(sizes, [64], 0)), f"triton:{pins}")
+        for name, index in itertools.product(KERNELS, (1, 2)):
+            op, tiles = OPS[name], [(k, candidates(k, torch.bfloat16, sizes.head_width)[index]) for k in KERNELS[name]]
+            results(
+                op,
+                op.arguments(Draw(torch.bfloat16, "cpu"), *op.case(sizes, [64], 0)),
+                Variant("triton", tiles=tuple(tiles)),
+            )
     else:
         for op, dtype in itertools.product(OPS.values(), TOLERANCES):
             if not (op.name.endswith("_block") and dtype == torch.float32):  # a GPU never gets those fused

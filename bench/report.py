@@ -59,7 +59,11 @@ def sections(device: torch.device) -> dict[str, Section]:
     workers = min(12, os.cpu_count() or 1)
     if device.type == "cuda":
         arch = "".join(map(str, torch.cuda.get_device_capability(device)))
-        warm, size, selection = [f"-m bench.gpu_code --arch={arch}"], "", "triton or fused or candidate or test_tuning"
+        warm, size, selection = (
+            [f"-m bench.gpu_code --arch={arch}"],
+            "",
+            "triton or fused or candidate or test_autotune",
+        )
         few, peers = "--set=data.batch_size=32", ["eager", "compiled", "compiled+graphs"]
         peers += ["liger"] if importlib.util.find_spec("liger_kernel") else []
         main, masks = ["small:256x256", "small:64x1024"], ["small:256x256:no-metadata", "small:256x256:ragged"]

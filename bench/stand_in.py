@@ -70,10 +70,10 @@ def resources(binary: bytes, meta: Any) -> dict[str, Any]:
 
 
 def allow_triton(fused: bool = True) -> None:
-    """Let the Triton back end take tensors on the CPU, in its fused form or its plain one."""
+    """Let the Triton back end take tensors on the CPU, in its fused form or its unfused one."""
     rffm_kernels.triton.obstacle = lambda device, head_width: None
     rffm_kernels.triton.fuses = lambda dtype, head_width: fused
-    backends.verdicts.clear()
+    backends.tunings.clear()
 
 
 def dry_step(preset: str, layers: int, batch_size: int) -> Callable[[], None]:

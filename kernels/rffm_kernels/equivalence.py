@@ -1,4 +1,4 @@
-"""Holds a back end against the reference in float64."""
+"""Compares a back end with the reference in float64."""
 
 import math
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rffm_kernels.table import Draw, Op
+from rffm_kernels.torch_internals import tree_leaves, tree_map_only
+from rffm_kernels.variants import Variant
 
 # The error allowed in a whole tensor, relative to its norm. One element may be OUTLIER times further off, relative to
 # its own size plus the RMS of its row or tensor.
@@ -20,13 +21,13 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def results(op: Op, arguments: tuple, backend: str) -> dict[str, Tensor]:
-    """All that a call does: its outputs, its gradients, and its arguments and incoming gradients afterwards."""
+def results(op: Op, arguments: tuple, backend: str | Variant) -> dict[str, Tensor]:
+    """Return all that a call does: outputs, gradients, and its arguments and incoming gradients afterwards."""
     outputs, given = tensors_in(op.observe(op.function(*arguments, backend=backend))), tensors_in(arguments)
     found = {"output": outputs, "argument": given}
     if leaves := [tensor for tensor in given if tensor.requires_grad]:
         outputs = [y for y in outputs if y.requires_grad]
-        draw = Draw(torch.bfloat16, given[0].device)  # values that every type holds exactly
+        draw = Draw(torch.bfloat16, given[0].device)  # values that every dtype holds exactly
         draw.generator.manual_seed(1)
         found["incoming gradient"] = [draw.constant(*y.shape, 2).to(y.dtype)[..., 0] for y in outputs]  # strided
         found["gradient"] = list(torch.autograd.grad(outputs, leaves, found["incoming gradient"]))
@@ -34,7 +35,7 @@ def results(op: Op, arguments: tuple, backend: str) -> dict[str, Tensor]:
 
 
 def in_float64(op: Op, arguments: tuple) -> tuple:
-    """A copy of the arguments, for the oracle."""
+    """Return a copy of the arguments, for the oracle."""
 
     def widened(x: Tensor) -> Tensor:
         return (
@@ -50,7 +51,7 @@ def in_float64(op: Op, arguments: tuple) -> tuple:
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
-    """The error in the measure of TOLERANCES. NaN agrees only with NaN."""
+    """Return the error in the measure of TOLERANCES. NaN agrees only with NaN."""
     if actual.shape != expected.shape or not torch.equal(actual.isnan(), expected.isnan()):
         return math.inf
     actual, expected = actual.double(), expected.double()
@@ -69,18 +70,18 @@ def oracle(op: Op, arguments: tuple) -> dict[str, Tensor]:
     return results(op, in_float64(op, arguments), "reference")
 
 
-def errors(op: Op, arguments: tuple, backend: str, expected: dict[str, Tensor]) -> dict[str, float]:
+def errors(op: Op, arguments: tuple, backend: str | Variant, expected: dict[str, Tensor]) -> dict[str, float]:
     return {name: error(x, expected[name]) for name, x in results(op, arguments, backend).items()}
 
 
-def disagreements(op: Op, arguments: tuple, backend: str, dtype: torch.dtype) -> dict[str, float]:
-    """The results that stray from the oracle by more than the tolerance, with their errors."""
+def disagreements(op: Op, arguments: tuple, backend: str | Variant, dtype: torch.dtype) -> dict[str, float]:
+    """Return the results that differ from the oracle by more than the tolerance, with their errors."""
     found = errors(op, arguments, backend, oracle(op, arguments))
     return {name: value for name, value in found.items() if not value <= op.slack * TOLERANCES[dtype]}
 
 
 def forward_and_backward(function: Callable[..., Any], arguments: tuple) -> Callable[[], list[Tensor]]:
-    """A call to time. It has run once, and returns its outputs and gradients."""
+    """Return a call to time. It has run once, and returns its outputs and gradients."""
     leaves = [x for x in tensors_in(arguments) if x.requires_grad]
     incoming = [torch.ones_like(y) for y in tensors_in(function(*arguments)) if y.requires_grad]
 

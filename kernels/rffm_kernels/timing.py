@@ -5,17 +5,19 @@ from collections.abc import Callable
 
 import torch
 
+from rffm_kernels.torch_internals import gpu_sleep
+
 HEAD_START_CYCLES = 20_000_000  # about 10 ms
 
 
 def device_seconds(call: Callable[[], object], device: torch.device) -> float:
-    """A GPU idles first, while the host queues the launches. They then run back to back, as in a CUDA graph."""
+    """Time one call. A GPU idles first, while the host queues the launches, which then run as in a CUDA graph."""
     if device.type != "cuda":
         started = time.perf_counter()
         call()
         return time.perf_counter() - started
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(HEAD_START_CYCLES)
+    gpu_sleep(HEAD_START_CYCLES)
     start.record()
     call()
     end.record()

@@ -31,16 +31,17 @@ def examine(config: Config) -> bool:
 
     healthy = True
     print(f"\n{'op':<18}{'type':<10}{'error':<10}variant")
-    for (name, _, device, dtype, _), verdict in list(backends.verdicts.items()):
+    for (_, (name, device, dtype, _)), tuning in list(backends.tunings.items()):
         op = OPS[name]
         arguments = op.arguments(Draw(dtype, device), *op.case(sizes_of(config), [67, 1], 3))
-        error = max(equivalence.errors(op, arguments, verdict.variant, equivalence.oracle(op, arguments)).values())
+        error = max(equivalence.errors(op, arguments, tuning.variant, equivalence.oracle(op, arguments)).values())
         agrees = error <= op.slack * equivalence.TOLERANCES[dtype]
         healthy &= agrees
         kind, flag = str(dtype).removeprefix("torch."), "" if agrees else "  WRONG"
-        print(f"{name:<18}{kind:<10}{error:<10.1e}{verdict.variant}{flag}")
-        for variant, seconds in sorted(verdict.seconds.items(), key=lambda item: item[1]):
-            print(f"{seconds * 1e6:35,.0f} us  {variant}")
-        for variant, reason in verdict.rejected.items():
-            print(f"{'rejected':>38}  {variant}: {reason}")
+        print(f"{name:<18}{kind:<10}{error:<10.1e}{tuning.variant}{flag}")
+        for variant, found in sorted(tuning.measured.items(), key=lambda item: item[1].seconds):
+            if found.rejection:
+                print(f"{'rejected':>38}  {variant}: {found.rejection}")
+            elif len(tuning.measured) > 1:
+                print(f"{found.seconds * 1e6:35,.0f} us  {variant}")
     return healthy

@@ -21,7 +21,7 @@ from torch import Tensor
 from rffm.checkpoint import Checkpoint
 from rffm.config import Config
 from rffm.errors import ConfigError, Interrupted, LostRankError, NonFiniteError, RffmError
-from rffm_kernels.backends import share_verdicts
+from rffm_kernels.backends import share_tunings
 
 T = TypeVar("T")
 
@@ -147,7 +147,7 @@ def join_ranks() -> Ranks:
     except (RuntimeError, ValueError) as error:
         raise RffmError(f"WORLD_SIZE is set, but the ranks could not meet: {error}") from error
     atexit.register(ranks.leave)
-    share_verdicts(store)
+    share_tunings(store)
     return ranks
 
 

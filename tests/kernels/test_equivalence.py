@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from rffm_kernels.equivalence import TOLERANCES, disagreements, in_float64, results, tensors_in
 from rffm_kernels.table import OPS, Draw
+from rffm_kernels.variants import Variant
 from tests.support import GPU, device_of, needs_triton, python
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -29,10 +30,10 @@ def test_equals_float64(op, case, backend, device, dtype):
 
 @needs_triton
 @each_dtype
-@pytest.mark.parametrize("form", ["triton:default", "triton:plain"])
+@pytest.mark.parametrize("form", [Variant("triton"), Variant("triton", fused=False)], ids=["fused", "unfused"])
 @pytest.mark.parametrize(("op", "case"), [case for case in CASES if "_block" in case.id])
 def test_both_forms_of_a_block(op, case, form, dtype):
-    if (form == "triton:plain") == (dtype == torch.float32) and not GPU:
+    if form.fused != (dtype == torch.float32) and not GPU:
         pytest.skip("this is the form that `triton` takes above")
     assert disagreements(op, op.arguments(Draw(dtype, device_of("triton")), *case), form, dtype) == {}
 
@@ -40,7 +41,7 @@ def test_both_forms_of_a_block(op, case, form, dtype):
 @each_dtype
 @pytest.mark.parametrize(("op", "case"), [case for case in CASES if "_block" in case.id])
 def test_the_plain_form_of_a_block_on_the_cpu(op, case, dtype):
-    assert disagreements(op, op.arguments(Draw(dtype, "cpu"), *case), "cpu:plain", dtype) == {}
+    assert disagreements(op, op.arguments(Draw(dtype, "cpu"), *case), Variant("cpu", fused=False), dtype) == {}
 
 
 @needs_triton
@@ -49,11 +50,12 @@ def test_the_plain_form_of_a_block_on_the_cpu(op, case, dtype):
     ("name", "case"), [("attention_block", "width 64"), ("attention_block", "width 128"), ("mlp_block", "odd")]
 )
 def test_every_candidate_tile(name, case, index):
-    from rffm_kernels.triton.tiles import KERNELS
+    from rffm_kernels.triton.tiles import KERNELS, candidates
 
-    op, pins = OPS[name], ",".join(f"{kernel}={index}" for kernel in KERNELS[name])
+    op, head_width = OPS[name], 128 if case == "width 128" else 64
+    tiles = tuple((kernel, candidates(kernel, torch.float16, head_width)[index]) for kernel in KERNELS[name])
     arguments = op.arguments(Draw(torch.float16, device_of("triton")), *op.cases[case])
-    assert disagreements(op, arguments, f"triton:{pins}", torch.float16) == {}
+    assert disagreements(op, arguments, Variant("triton", tiles=tiles), torch.float16) == {}
 
 
 @each_op

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import rffm_kernels as ops
-from rffm_kernels.backends import Sizes
 from rffm_kernels.equivalence import tensors_in
 from rffm_kernels.table import OPS, Draw
+from rffm_kernels.variants import DEFAULT, Sizes
 from tests.support import GPU, ROOT, needs_triton
 
 
@@ -83,7 +83,7 @@ def test_offsets_past_two_to_the_31(name, accesses, monkeypatch):
         with Untouched():
             arguments = op.arguments(Draw(torch.bfloat16, "cpu"), *case)
     with Untouched():
-        outputs = [y for y in tensors_in(op.function(*arguments, backend="triton:default")) if y.requires_grad]
+        outputs = [y for y in tensors_in(op.function(*arguments, backend=DEFAULT)) if y.requires_grad]
         if outputs:
             leaves = [x for x in tensors_in(arguments) if x.requires_grad]
             torch.autograd.grad(outputs, leaves, [torch.empty_like(y) for y in outputs])

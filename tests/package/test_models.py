@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import rffm
+from rffm_kernels.variants import Variant
 from tests.support import BACKENDS, GPU, device_of, needs_triton, ragged_batch, relative_error, toy_config
 
 each_model = pytest.mark.parametrize("preset", ["mini", "tiny"])
@@ -20,12 +21,14 @@ def test_preset_sizes(preset, millions):
     assert sum(parameter.numel() for parameter in task.parameters()) / 1e6 == pytest.approx(millions, rel=0.005)
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, pytest.param("triton:default", marks=needs_triton)])
+@pytest.mark.parametrize("backend", [*BACKENDS, pytest.param(Variant("triton"), marks=needs_triton, id="fused")])
 def test_small_equals_hugging_face(backend, device):
     """The fused blocks are slow in the interpreter, so they get two of the layers."""
     from bench.peer import qwen3_model
 
-    config = rffm.load_config("small", [f"device={device}", f"model.layers={2 if ':' in backend else 16}"])
+    config = rffm.load_config(
+        "small", [f"device={device}", f"model.layers={2 if isinstance(backend, Variant) else 16}"]
+    )
     model = rffm.build_task(config).model
     model.backbone.backend = backend
     with torch.no_grad():
@@ -150,7 +153,7 @@ def test_a_hook_may_change_the_stream_between_fused_layers():
     model.backbone.layers[0].register_forward_hook(
         lambda *call: call[2]._replace(residual=call[2].value() * 8, update=None)
     )
-    for backend in "triton:default", "reference":
+    for backend in Variant("triton"), "reference":
         model.backbone.backend = backend
         states.append(model(ragged_batch(device=device_of("triton"))).hidden_states)
     assert relative_error(*states) < 1e-4

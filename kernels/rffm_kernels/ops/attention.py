@@ -8,9 +8,10 @@ from torch.library import register_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rffm_kernels.arena import empty
-from rffm_kernels.backends import length_class, token_class, variant_for
+from rffm_kernels.backends import variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import attention as reference
+from rffm_kernels.variants import CUDNN, length_class, token_class
 
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -34,7 +35,11 @@ def causal_attention(
     variant = variant_for(
         "causal_attention", backend, q, query_heads=heads, kv_heads=k.shape[1], head_width=width, **classes
     )
-    if variant == "reference:cudnn":
+    return attend(q, k, v, offsets, max_length, variant)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int, variant: str) -> Tensor:
+    if variant == CUDNN:
         with sdpa_kernel(CUDNN_FIRST, set_priority=True):
             return reference.causal_attention(q, k, v, offsets, max_length)
     if variant == "reference":
@@ -50,12 +55,12 @@ def check_attention(query_heads: int, kv_heads: int, device: torch.device, offse
 
 @kernel(lambda backend: backend.attention_forward)
 def _attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, variant: str) -> tuple[Tensor, Tensor]:
-    return empty(q), q.new_empty(q.shape[:2], dtype=torch.float32)  # the output, and the log of each softmax's sum
+    return empty(q), q.new_empty(q.shape[:2], dtype=torch.float32)  # the output, and each softmax's log-sum-exp
 
 
 @kernel(lambda backend: backend.attention_backward)
 def _attention_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, offsets: Tensor, variant: str
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offsets: Tensor, variant: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     return empty(q), empty(k), empty(v)
 

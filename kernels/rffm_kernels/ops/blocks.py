@@ -1,16 +1,23 @@
 """The two halves of a Qwen3 layer, and the seam between a model and the back ends.
 
-The plain form of each composes the small ops, and is its definition. A back end may fuse it instead.
+The unfused form of each composes the small ops, and is its definition. A back end may fuse it instead. With
+`spare_memory`, autotuning may also choose a variant that keeps more for the backward pass.
 """
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from rffm_kernels.backends import length_class, token_class, variant_for
+from rffm_kernels.backends import variant_for
 from rffm_kernels.ops import fused
-from rffm_kernels.ops.attention import causal_attention, check_attention
+from rffm_kernels.ops.attention import attend, causal_attention, check_attention
 from rffm_kernels.ops.decoder import add_rms_norm, autocast_dtype, check_rope, project, qk_norm_rope, swiglu
 from rffm_kernels.ops.registration import expect, expect_rows
 from rffm_kernels.stream import Stream
+from rffm_kernels.variants import CUDNN, UNFUSED, Variant, length_class, token_class
+
+COMPOSED = ("reference", UNFUSED, CUDNN)  # the variants that call the small ops
 
 
 def attention_block(
@@ -27,6 +34,7 @@ def attention_block(
     output: Tensor,
     eps: float = 1e-6,
     backend: str = "auto",
+    spare_memory: bool = False,
 ) -> Stream:
     """x + Attention(RMSNorm(x)), with QK-Norm, RoPE and grouped queries. From `norm` on, the tensors are weights."""
     tokens, width = _check(stream, norm)
@@ -41,20 +49,30 @@ def attention_block(
 
     sizes = {"width": width, "query_heads": query_heads, "kv_heads": kv_heads, "head_width": head_width}
     length = length_class(tokens, offsets.shape[0] - 1, max_length)
-    variant, backend = _resolve("attention_block", backend, stream, **sizes, length=length)
-    if variant:
+    variant, backend = _resolve("attention_block", backend, stream, spare_memory, **sizes, length=length)
+    if variant not in COMPOSED:
         weights, (cos, sin) = (norm, query, key, value, query_norm, key_norm, output), rope
         return fused.run(fused.AttentionBlock, stream, eps, variant, *weights, cos.detach(), sin.detach(), offsets)
 
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
     q, k, v = (heads.unflatten(1, (-1, head_width)) for heads in project(x, [query, key, value], backend))
     q, k = qk_norm_rope(q, k, query_norm, key_norm, *rope, eps, backend)
-    attended = causal_attention(q, k, v, offsets, max_length, backend)
+    if variant == CUDNN:
+        attended = attend(q, k, v, offsets, max_length, CUDNN)
+    else:
+        attended = causal_attention(q, k, v, offsets, max_length, backend)
     return Stream(residual, *project(attended.flatten(1), [output], backend))
 
 
 def mlp_block(
-    stream: Stream, norm: Tensor, gate: Tensor, up: Tensor, down: Tensor, eps: float = 1e-6, backend: str = "auto"
+    stream: Stream,
+    norm: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    eps: float = 1e-6,
+    backend: str = "auto",
+    spare_memory: bool = False,
 ) -> Stream:
     """x + SwiGLU(RMSNorm(x)). From `norm` on, the tensors are weights."""
     _, width = _check(stream, norm)
@@ -64,8 +82,8 @@ def mlp_block(
     expect("up", up, (feed_forward, width), norm.device)
     expect("down", down, (width, feed_forward), norm.device)
 
-    variant, backend = _resolve("mlp_block", backend, stream, width=width, feed_forward=feed_forward)
-    if variant:
+    variant, backend = _resolve("mlp_block", backend, stream, spare_memory, width=width, feed_forward=feed_forward)
+    if variant not in COMPOSED:
         return fused.run(fused.MLPBlock, stream, eps, variant, norm, gate, up, down)
 
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
@@ -85,11 +103,10 @@ def _check(stream: Stream, norm: Tensor) -> tuple[int, int]:
     return x.shape[0], x.shape[1]
 
 
-def _resolve(op: str, name: str, stream: Stream, **sizes: int) -> tuple[str | None, str]:
-    """The fused variant, or else None and the back end for the small ops."""
-    x = stream.residual
-    if autocast_dtype(x) != x.dtype:  # a float32 stream around 16-bit products
-        return None, name.partition(":")[0]
-    variant = variant_for(op, name, x, tokens=token_class(x.shape[0]), **sizes)
-    backend, _, pins = variant.partition(":")
-    return (None if backend == "reference" or pins == "plain" else variant), backend
+def _resolve(op: str, name: str | Variant, stream: Stream, spare_memory: bool, **sizes: int) -> tuple[str, Any]:
+    """Return the block's variant, and the back end for the small ops."""
+    x, backend = stream.residual, name if isinstance(name, str) else Variant(name.backend)
+    if autocast_dtype(x) != x.dtype:  # a float32 stream around 16-bit GEMMs
+        return UNFUSED, backend
+    spare = int(spare_memory and torch.is_grad_enabled())
+    return variant_for(op, name, x, tokens=token_class(x.shape[0]), spare_memory=spare, **sizes), backend

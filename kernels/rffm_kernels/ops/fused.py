@@ -19,7 +19,7 @@ def run(block: type[torch.autograd.Function], stream: Stream, eps: float, varian
     y, first_kept = block.apply(
         eps, variant, stream.value(), stream.squares if stream.update is None else None, *tensors
     )
-    return Stream(y, squares=first_kept if variant.startswith("triton") else None)
+    return Stream(y, squares=None if variant == "cpu" else first_kept)
 
 
 class AttentionBlock(torch.autograd.Function):

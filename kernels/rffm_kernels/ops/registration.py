@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rffm_kernels.backends import variant_for
 from rffm_kernels.torch_internals import any_requires_grad, is_batched, register_inductor_fallback
+from rffm_kernels.variants import VARIANTS
 
 Op = Callable[..., Any]
 F = TypeVar("F", bound=Op)
@@ -38,7 +39,7 @@ def public(mutates: Sequence[str] = ()) -> Callable[[F], F]:
 
 def launchers(variant: str) -> ModuleType:
     """The launchers of a variant's back end. They are imported late, since a back end may be missing."""
-    if variant.startswith("triton"):
+    if VARIANTS[variant].backend == "triton":
         import rffm_kernels.triton.launchers as found
     else:
         import rffm_kernels.cpu.launchers as found  # type: ignore[no-redef]
@@ -49,14 +50,14 @@ def kernel(launcher_of: Callable[[Any], Op], mutates: Sequence[str] = ()) -> Cal
     """Register a launch that is opaque to the compiler, from a function that only allocates its outputs.
 
     That function's last argument is the variant. `launcher_of` picks from that back end's `launchers`. The launcher
-    gets the other arguments, contiguous, then the outputs to fill, and any pinned tiles.
+    gets the other arguments, contiguous, then the outputs to fill, and the Variant if it has tile configs.
     """
 
     def register(allocate: Op) -> Op:
         @functools.cache
         def launcher(variant: str) -> Callable[..., None]:
-            launch, pins = launcher_of(launchers(variant)), variant.partition(":")[2]
-            return functools.partial(launch, pins=pins) if "=" in pins else launch
+            launch, tuned = launcher_of(launchers(variant)), VARIANTS[variant]
+            return functools.partial(launch, variant=tuned) if tuned.tiles else launch
 
         @functools.wraps(allocate)
         def run(*args: Any) -> Any:

@@ -14,17 +14,18 @@ import triton.language as tl
 from torch import Tensor
 
 from rffm_kernels.triton.qkv_gradients import store_key_value_gradients, store_query_gradients
-from rffm_kernels.triton.tiles import Tile, tile_for
+from rffm_kernels.triton.tiles import tile_for
+from rffm_kernels.variants import DEFAULT, Tile, Variant
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
 def _locate(offsets_ptr, sequences, tokens, slot, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr):
-    """Find a program's tile. Sequence b owns the slots from offsets[b] * PER_TOKEN // BLOCK + b on, and the filler
+    """Find a program's tile. Sequence b owns the slots from offsets[b] * PER_TOKEN // BLOCK + b on, and the padding
     after the last sequence counts as one more, so the grid depends on neither the lengths nor the longest of them.
 
-    Returns the sequence's first token, its tokens to read (none, for filler) and to write, and the tile's first row.
+    Returns the sequence's first token, its tokens to read (none, for padding) and to write, and the tile's first row.
     """
     passed = tl.zeros((256,), tl.int32)
     for first in range(1, sequences + 1, 256):
@@ -71,7 +72,7 @@ def _key_range(first_row, length, G: tl.constexpr, ROWS: tl.constexpr, COLUMNS: 
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def _attention_forward(
-    q_ptr, k_ptr, v_ptr, out_ptr, log_sums_ptr, offsets_ptr, sequences, tokens, scale,
+    q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, offsets_ptr, sequences, tokens, scale,
     G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     slot = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows first: they take longest
@@ -95,12 +96,12 @@ def _attention_forward(
             peak, total = new_peak, total * fade + tl.sum(weights, axis=1)
     total = tl.where(end > 0, total, 1.0)
     _store(out_ptr, heads, rows < written * G, out / total[:, None], D, WIDTH)
-    tl.store(log_sums_ptr + heads, tl.where(end > 0, peak + tl.log2(total), 0.0), rows < written * G)
+    tl.store(lse_ptr + heads, tl.where(end > 0, peak + tl.log2(total), 0.0), rows < written * G)
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def _attention_backward_q(
-    dout_ptr, q_ptr, k_ptr, v_ptr, out_ptr, log_sums_ptr, deltas_ptr, dq_ptr, fused,
+    dout_ptr, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, deltas_ptr, dq_ptr, fused,
     offsets_ptr, sequences, tokens, scale,
     G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -109,7 +110,7 @@ def _attention_backward_q(
     rows = first_row + tl.arange(0, ROWS)
     heads, live = _heads(start, rows, G, HKV), rows < length * G
     q, dout = _load(q_ptr, heads, live, D, WIDTH), _load(dout_ptr, heads, live, D, WIDTH)
-    log_sums = tl.load(log_sums_ptr + heads, live, other=0.0)
+    lse = tl.load(lse_ptr + heads, live, other=0.0)
     deltas = tl.sum(dout.to(tl.float32) * _load(out_ptr, heads, live, D, WIDTH).to(tl.float32), axis=1)
     tl.store(deltas_ptr + heads, deltas, live)
     dq = tl.zeros((ROWS, WIDTH), tl.float32)
@@ -119,7 +120,7 @@ def _attention_backward_q(
             keys = first + tl.arange(0, COLUMNS)
             kv_heads = _heads(start, keys, 1, HKV)
             k, v = _load(k_ptr, kv_heads, keys < end, D, WIDTH), _load(v_ptr, kv_heads, keys < end, D, WIDTH)
-            weights = tl.exp2(_dot(q, tl.trans(k)) * (scale * LOG2_E) - log_sums[:, None])
+            weights = tl.exp2(_dot(q, tl.trans(k)) * (scale * LOG2_E) - lse[:, None])
             if MASKED:
                 weights = tl.where(keys[None, :] * G <= rows[:, None], weights, 0.0)
             dq = _dot(weights * (_dot(dout, tl.trans(v)) - deltas[:, None]), k, dq)
@@ -131,7 +132,7 @@ def _attention_backward_q(
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def _attention_backward_kv(
-    dout_ptr, q_ptr, k_ptr, v_ptr, log_sums_ptr, deltas_ptr, dk_ptr, dv_ptr, fused,
+    dout_ptr, q_ptr, k_ptr, v_ptr, lse_ptr, deltas_ptr, dk_ptr, dv_ptr, fused,
     offsets_ptr, sequences, tokens, scale,
     G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -148,9 +149,9 @@ def _attention_backward_kv(
             rows = low + first + tl.arange(0, ROWS)
             heads, live = _heads(start, rows, G, HKV), rows < end
             q, dout = _load(q_ptr, heads, live, D, WIDTH), _load(dout_ptr, heads, live, D, WIDTH)
-            log_sums = tl.load(log_sums_ptr + heads, live, other=0.0)
+            lse = tl.load(lse_ptr + heads, live, other=0.0)
             # K Q^T directly: on Hopper, Triton 3.4 to 3.7.0 miscompile a transposed product that feeds another.
-            weights = tl.exp2(_dot(k, tl.trans(q)) * (scale * LOG2_E) - log_sums[None, :])
+            weights = tl.exp2(_dot(k, tl.trans(q)) * (scale * LOG2_E) - lse[None, :])
             if MASKED:
                 weights = tl.where(keys[:, None] * G <= rows[None, :], weights, 0.0)
             dv = _dot(weights, dout, dv)
@@ -166,10 +167,10 @@ def _attention_backward_kv(
 class Launch:
     """One of the three kernels, with its tile and its grid."""
 
-    def __init__(self, name: str, q: Tensor, k: Tensor, offsets: Tensor, pins: str) -> None:
+    def __init__(self, name: str, q: Tensor, k: Tensor, offsets: Tensor, variant: Variant) -> None:
         (tokens, query_heads, width), kv_heads, sequences = q.shape, k.shape[1], len(offsets) - 1
         group, self.kernel = query_heads // kv_heads, _KERNELS[name]
-        self.tile: Tile = tile_for(f"attention_{name}", pins, q.dtype, width)
+        self.tile: Tile = tile_for(f"attention_{name}", variant, q.dtype, width)
         tiles = tokens // self.tile.columns if name == "backward_kv" else tokens * group // self.tile.rows
         self.grid = tiles + sequences + 1, kv_heads
         self.programs = self.grid[0] * kv_heads
@@ -183,8 +184,10 @@ class Launch:
 _KERNELS = {"forward": _attention_forward, "backward_q": _attention_backward_q, "backward_kv": _attention_backward_kv}
 
 
-def attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *out: Tensor, pins: str = "") -> None:
-    Launch("forward", q, k, offsets, pins)(q, k, v, *out)
+def attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *out: Tensor, variant: Variant = DEFAULT
+) -> None:
+    Launch("forward", q, k, offsets, variant)(q, k, v, *out)
 
 
 def attention_backward(
@@ -193,12 +196,12 @@ def attention_backward(
     k: Tensor,
     v: Tensor,
     out: Tensor,
-    log_sums: Tensor,
+    lse: Tensor,
     offsets: Tensor,
     *gradients: Tensor,
-    pins: str = "",
+    variant: Variant = DEFAULT,
 ) -> None:
     dq, dk, dv = gradients
-    deltas = torch.empty_like(log_sums)  # each row's dout . out: the first kernel writes them for the second
-    Launch("backward_q", q, k, offsets, pins)(dout, q, k, v, out, log_sums, deltas, dq, None)
-    Launch("backward_kv", q, k, offsets, pins)(dout, q, k, v, log_sums, deltas, dk, dv, None)
+    deltas = torch.empty_like(lse)  # each row's dout . out: the first kernel writes them for the second
+    Launch("backward_q", q, k, offsets, variant)(dout, q, k, v, out, lse, deltas, dq, None)
+    Launch("backward_kv", q, k, offsets, variant)(dout, q, k, v, lse, deltas, dk, dv, None)

@@ -14,6 +14,7 @@ from rffm_kernels.triton.gemm import halves, my_tile, norm_scales, product
 from rffm_kernels.triton.qkv_gradients import Fused
 from rffm_kernels.triton.rows import read, read_halves, write_halves
 from rffm_kernels.triton.tiles import tile_for
+from rffm_kernels.variants import DEFAULT, Variant
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -66,20 +67,20 @@ def attention_block_forward(
     offsets: Tensor,
     eps: float,
     out: list[Tensor],
-    pins: str = "",
+    variant: Variant = DEFAULT,
 ) -> None:
     norm, query, key, value, query_norm, key_norm, output = weights
-    y, y_squares, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, log_sums = out
+    y, y_squares, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, lse = out
     (_, query_heads, head_width), kv_heads = q.shape, k.shape[1]
     squares = gemm.squares_of(x, squares)
     gemm.fold((query, key, value), norm, output, folded, cast_output)
-    tile = tile_for("project_qkv", pins, x.dtype)
+    tile = tile_for("project_qkv", variant, x.dtype)
     tile = tile._replace(columns=head_width * math.gcd(kv_heads, max(1, tile.columns // head_width)))
     tensors = x, squares, folded, query_norm, key_norm, cos, sin, scales, raw_q, raw_k, q, k, v
     sizes = len(x), eps, len(norm), query_heads, kv_heads, head_width, squares.shape[1]
     _project_qkv[(gemm.tiles_of(tile, len(x), len(folded)),)](*tensors, *sizes, DEPTH=tile.depth, **tile.options)
-    Launch("forward", q, k, offsets, pins)(q, k, v, attended, log_sums)
-    gemm.project_residual(attended, cast_output, x, y, y_squares, pins)
+    Launch("forward", q, k, offsets, variant)(q, k, v, attended, lse)
+    gemm.project_residual(attended, cast_output, x, y, y_squares, variant)
 
 
 def attention_block_backward(
@@ -90,25 +91,25 @@ def attention_block_backward(
     kept: list[Tensor],
     eps: float,
     out: list[Tensor],
-    pins: str = "",
+    variant: Variant = DEFAULT,
 ) -> None:
     norm, query, key, value, query_norm, key_norm, _ = weights
     cos, sin, offsets = constants
-    _, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, log_sums = kept
+    _, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, lse = kept
     dx, dnorm, dstacked, dhead_norms, doutput = out
     heads = [q.shape[1], k.shape[1], k.shape[1]]
     dattended = dy @ cast_output
     gemm.weight_gradient(dy, attended.flatten(1), doutput)
 
-    queries, keys = (Launch(name, q, k, offsets, pins) for name in ("backward_q", "backward_kv"))
-    dproduct, deltas = x.new_empty(len(x), sum(heads), q.shape[2]), torch.empty_like(log_sums)
-    dots = log_sums.new_empty(len(x), sum(heads[:2]))
-    dgains = log_sums.new_empty(queries.programs + keys.programs, *dhead_norms.shape)
+    queries, keys = (Launch(name, q, k, offsets, variant) for name in ("backward_q", "backward_kv"))
+    dproduct, deltas = x.new_empty(len(x), sum(heads), q.shape[2]), torch.empty_like(lse)
+    dots = lse.new_empty(len(x), sum(heads[:2]))
+    dgains = lse.new_empty(queries.programs + keys.programs, *dhead_norms.shape)
     dq, dk, dv = dproduct.split(heads, dim=1)
     for_q = Fused(raw_q, query_norm, cos, sin, scales, dots[:, : heads[0]], dgains[: queries.programs], eps)
     for_k = Fused(raw_k, key_norm, cos, sin, scales, dots[:, heads[0] :], dgains[queries.programs :], eps)
-    queries(dattended, q, k, v, attended, log_sums, deltas, dq, for_q)
-    keys(dattended, q, k, v, log_sums, deltas, dk, dv, for_k)
+    queries(dattended, q, k, v, attended, lse, deltas, dq, for_q)
+    keys(dattended, q, k, v, lse, deltas, dk, dv, for_k)
     torch.sum(dgains, 0, out=dhead_norms)
     stacked, gradients = (query, key, value), (dx, dnorm, dstacked)
-    gemm.project_norm_backward(dproduct.flatten(1), dots, dy, x, scales, stacked, norm, folded, gradients, pins)
+    gemm.project_norm_backward(dproduct.flatten(1), dots, dy, x, scales, stacked, norm, folded, gradients, variant)

@@ -15,7 +15,8 @@ from torch import Tensor
 from rffm_kernels.stream import SQUARES_WIDTH
 from rffm_kernels.triton.formulas import inverse_rms, norm_gradient, row_sums
 from rffm_kernels.triton.rows import read
-from rffm_kernels.triton.tiles import Tile, tile_for
+from rffm_kernels.triton.tiles import tile_for
+from rffm_kernels.variants import Tile, Variant
 
 FOLD_BLOCK = 2048
 STRIP_ROWS, STRIP_COLUMNS = tl.constexpr(256), tl.constexpr(8)  # 8 float32 columns are one 32-byte sector
@@ -166,9 +167,9 @@ def fold(weights: tuple[Tensor, ...], gain: Tensor, last: Tensor, folded: Tensor
     _fold[grid](weights, gain, folded, last, cast, _starts(weights), last.numel(), len(gain), FOLD_BLOCK)
 
 
-def project_residual(a: Tensor, weight: Tensor, x: Tensor, y: Tensor, squares: Tensor, pins: str) -> None:
+def project_residual(a: Tensor, weight: Tensor, x: Tensor, y: Tensor, squares: Tensor, variant: Variant) -> None:
     """y = x + a weight^T, and partial sums of its squares."""
-    tile = tile_for("project_residual", pins, x.dtype)
+    tile = tile_for("project_residual", variant, x.dtype)
     sizes = len(x), *weight.shape, SQUARES_WIDTH
     _project_residual[(tiles_of(tile, *x.shape),)](a, weight, x, y, squares, *sizes, DEPTH=tile.depth, **tile.options)
 
@@ -191,12 +192,12 @@ def project_norm_backward(
     gain: Tensor,
     folded: Tensor,
     gradients: tuple[Tensor, Tensor, Tensor],
-    pins: str,
+    variant: Variant,
 ) -> None:
     """Fill the gradients of x, of the gain and of the stacked weights. `dproduct` already has its rows' scales."""
     dx, dgain, dweights = gradients
     weight_gradient(dproduct, x, dfolded := torch.empty_like(dweights))
-    tile = tile_for("project_norm_backward", pins, x.dtype)
+    tile = tile_for("project_norm_backward", variant, x.dtype)
     grid = (triton.cdiv(len(gain), STRIP_COLUMNS.value) + tiles_of(tile, *x.shape),)
     tensors = dproduct, dots, folded, x, scales, dy, dx, dfolded, weights, gain, dweights, dgain
     sizes = len(x), _starts(weights), len(gain), dots.shape[1]

@@ -14,6 +14,7 @@ from rffm_kernels.triton.formulas import row_sums, swiglu, swiglu_gradients
 from rffm_kernels.triton.gemm import halves, my_tile, norm_scales, product
 from rffm_kernels.triton.rows import read, write_halves
 from rffm_kernels.triton.tiles import tile_for
+from rffm_kernels.variants import DEFAULT, Variant
 
 
 @triton.jit
@@ -63,17 +64,17 @@ def mlp_block_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
 
 
 def mlp_block_forward(
-    x: Tensor, squares: Tensor | None, weights: list[Tensor], eps: float, out: list[Tensor], pins: str = ""
+    x: Tensor, squares: Tensor | None, weights: list[Tensor], eps: float, out: list[Tensor], variant: Variant = DEFAULT
 ) -> None:
     norm, gate, up, down = weights
     y, y_squares, scales, folded, cast_down, hidden = out
     squares = gemm.squares_of(x, squares)
     gemm.fold((gate, up), norm, down, folded, cast_down)
-    tile = tile_for("project_swiglu", pins, x.dtype)
+    tile = tile_for("project_swiglu", variant, x.dtype)
     grid = (gemm.tiles_of(tile, len(x), len(folded)),)
     sizes = len(x), eps, *down.shape, squares.shape[1]
     _project_swiglu[grid](x, squares, folded, scales, hidden, *sizes, DEPTH=tile.depth, **tile.options)
-    gemm.project_residual(hidden, cast_down, x, y, y_squares, pins)
+    gemm.project_residual(hidden, cast_down, x, y, y_squares, variant)
 
 
 def mlp_block_backward(
@@ -83,16 +84,16 @@ def mlp_block_backward(
     kept: list[Tensor],
     eps: float,
     out: list[Tensor],
-    pins: str = "",
+    variant: Variant = DEFAULT,
 ) -> None:
     norm, gate, up, _ = weights
     _, scales, folded, cast_down, hidden = kept
     dx, dnorm, dstacked, ddown = out
-    tile = tile_for("project_swiglu_backward", pins, x.dtype)
+    tile = tile_for("project_swiglu_backward", variant, x.dtype)
     dproduct = x.new_empty(len(x), len(folded))
     dots = x.new_empty(len(x), triton.cdiv(len(folded), tile.columns), dtype=torch.float32)
     grid = (gemm.tiles_of(tile, *dproduct.shape),)
     tensors = dy, cast_down, x, scales, folded, dproduct, dots
     _project_swiglu_backward[grid](*tensors, len(x), *cast_down.shape, DEPTH=tile.depth, **tile.options)
     gemm.weight_gradient(dy, hidden, ddown)
-    gemm.project_norm_backward(dproduct, dots, dy, x, scales, (gate, up), norm, folded, (dx, dnorm, dstacked), pins)
+    gemm.project_norm_backward(dproduct, dots, dy, x, scales, (gate, up), norm, folded, (dx, dnorm, dstacked), variant)
