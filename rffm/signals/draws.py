@@ -14,6 +14,7 @@ from rffm.signals.planes import phasor
 
 # SplitMix64's constants, as int64. Its products are meant to wrap around.
 _STEP, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_INVERSE_STEP = pow(_STEP, -1, 2**64) - 2**64
 _STREAM_LENGTH = 2**40
 
 
@@ -52,8 +53,9 @@ def keys_of(seeds: Tensor, use: Stream) -> Tensor:
 
 def words(keys: Tensor, stream: Stream, count: int) -> Tensor:
     """Return (B, count) random int64. A longer draw starts with the shorter one."""
-    first = stream * _STREAM_LENGTH
-    return _mix_(keys + torch.arange(first, first + count, device=keys.device) * _STEP)
+    # This is keys + n * _STEP. Inductor would fold that product into index arithmetic, which does not wrap around.
+    first = keys * _INVERSE_STEP + int(stream) * _STREAM_LENGTH
+    return _mix_((first + torch.arange(count, device=keys.device)).mul_(_STEP))
 
 
 def octets(keys: Tensor, stream: Stream, count: int) -> Tensor:

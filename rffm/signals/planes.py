@@ -92,21 +92,21 @@ def _gaussian_ramp(time: Tensor) -> Tensor:
     return rounded[0] - 2 * rounded[1] + rounded[2]
 
 
-@functools.cache
-def _fit(device: torch.device) -> Tensor:
+def _fit() -> Tensor:
     """Return the pulses' polynomials, (pulses, DEGREE + 1, TAPS), highest power first, fitted at Chebyshev's nodes."""
     nodes = torch.linspace(0, math.pi, 64, dtype=torch.float64).cos() / 2
     time = (nodes[:, None] + 0.5 + LEAD - torch.arange(TAPS)).clamp(-TAPS / 2, TAPS / 2)
     pulses = [_root_raised_cosine(time, roll_off) for roll_off in ROLL_OFFS]
     pulses += [_windowed_sinc(time), (1 - time.abs()).clamp_min(0), _gaussian_ramp(time)]
-    return upload((torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float(), device)
+    return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float()
 
 
+_POLYNOMIALS = _fit().tolist()  # numbers, which the compiler takes as a constant
+
+
+@functools.cache
 def _polynomials(device: torch.device) -> Tensor:
-    return _fit(device)
-
-
-_polynomials._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return upload(torch.tensor(_POLYNOMIALS, dtype=torch.float32), device)
 
 
 def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
@@ -117,8 +117,8 @@ def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
     """
     planes, rows, count = values.shape
     interval, offset = position.long().expand(planes, -1, -1), position.frac().float().sub_(0.5)
-    weights = _polynomials(values.device)[pulse].expand(rows, -1, -1)
     if torch.compiler.is_compiling():  # one fused kernel, which evaluates each tap's polynomial in registers
+        weights = values.new_tensor(_POLYNOMIALS)[pulse].expand(rows, -1, -1)
         taps = interval[..., None] + torch.arange(TAPS, device=values.device)
         pulses = functools.reduce(lambda total, term: total * offset[..., None] + term, weights[:, :, None].unbind(1))
         return (values.gather(2, taps.flatten(2)).view_as(taps) * pulses).sum(-1)
@@ -127,7 +127,7 @@ def shape(values: Tensor, position: Tensor, pulse: Tensor | int) -> Tensor:
     # matrix and in a lone one, which would tie a row's last bits to its batch.
     spare, batch = -(count - TAPS + 1) % ALIGNMENT, max(2, planes * rows)
     windows = F.pad(values.flatten(0, 1), (0, spare)).unfold(1, count + spare - TAPS + 1, 1)  # (C * B, TAPS, intervals)
-    weights = weights.expand(planes, -1, -1, -1).flatten(0, 1)
+    weights = _polynomials(values.device)[pulse].expand(planes, rows, -1, -1).flatten(0, 1)
     with torch.autocast(values.device.type, enabled=False):
         terms = weights.expand(batch, -1, -1).contiguous() @ windows.expand(batch, -1, -1).contiguous()
     highest, *lower = terms[: planes * rows].unflatten(0, (planes, rows)).unbind(2)

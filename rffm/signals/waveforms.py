@@ -84,9 +84,7 @@ def _ofdm_stream(rows: Rows, size: int) -> Tensor:
     upper, lower = rows.symbols(count * 2 * side).unflatten(2, (count, 2 * side)).chunk(2, dim=3)
     spectrum = torch.cat([F.pad(upper, (1, length - 1 - 2 * side)), lower], dim=3).movedim(0, -1).contiguous()
     body = torch.view_as_real(torch.fft.ifft(torch.view_as_complex(spectrum), norm="forward")).movedim(-1, 0)
-    time = (torch.arange(count * (length + prefix), device=body.device) - LEAD) % (count * (length + prefix))
-    symbol, within = time // (length + prefix), time % (length + prefix)  # a prefix starts at position 0
-    return body.flatten(2).index_select(2, symbol * length + (within - prefix) % length)
+    return torch.cat([body[..., -prefix:], body], dim=3).flatten(2).roll(LEAD, dims=2)  # a prefix starts at position 0
 
 
 def ofdm(size: int) -> Family:
