@@ -9,7 +9,7 @@ from typing import Literal
 from rffm.errors import ArgumentError, RecordingError, listed
 from rffm.recordings import Recording, RecordingWarning
 from rffm.recordings.finding import captures_in, identity, survey
-from rffm.recordings.sigmf_metadata import tidy
+from rffm.recordings.sigmf import tidy
 
 Labels = Literal["folders", "annotations"]
 FORMS = "Give a folder with a folder for each class, SigMF with labelled annotations, or a RadioML file"

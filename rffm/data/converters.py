@@ -6,14 +6,14 @@ from rffm.data.columns import MODULATION, RAILS, SNR
 from rffm.data.dataset import Dataset
 from rffm.data.labelled import load_labelled
 from rffm.errors import ArgumentError, listed
-from rffm.recordings import radioml2018
+from rffm.recordings.hdf5 import RADIOML_2018
 
 # 2016's classes are in rfml's order, which weights that it trained depend on.
 _2016 = ("WBFM", "AM-DSB", "AM-SSB", "CPFSK", "GFSK", "PAM4", "BPSK", "QPSK", "8PSK", "QAM16", "QAM64")
 CLASSES = {
     "RML2016.10A": _2016,
     "RML2016.10B": tuple(name for name in _2016 if name != "AM-SSB"),
-    "RML2018.01A": radioml2018.CLASSES,
+    "RML2018.01A": RADIOML_2018,
 }
 
 

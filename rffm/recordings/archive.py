@@ -13,7 +13,7 @@ from rffm.recordings import limits
 from rffm.recordings.storage import Extent, Scratch
 
 BLOCK_BYTES = 1 << 20
-_MEND = "Unpack it, and give the folder"
+_FIX = "Unpack it, and give the folder"
 
 
 def members_of(path: Path, zipped: bool = False) -> dict[str, Extent]:
@@ -37,7 +37,7 @@ def _tar_members(path: Path) -> dict[str, Extent]:
             _check_count(number)
             in_place = plain and not member.issparse()
             expanded += 0 if in_place else member.size
-            limits.check_expansion(expanded, _MEND)  # by the header's word, before any of it is expanded
+            limits.check_expansion(expanded, _FIX)  # by the header's word, before any of it is expanded
             if not member.isreg() or not (name := _name(member.name, members)):
                 continue
             if not in_place:
@@ -56,7 +56,7 @@ def _zip_members(path: Path) -> dict[str, Extent]:
     members: dict[str, Extent] = {}
     with zipfile.ZipFile(path) as archive:
         _check_count(len(archive.infolist()))
-        limits.check_expansion(sum(member.file_size for member in archive.infolist()), _MEND)
+        limits.check_expansion(sum(member.file_size for member in archive.infolist()), _FIX)
         for member in archive.infolist():
             if not member.is_dir() and (name := _name(member.filename, members)):
                 members[name] = _expand(functools.partial(archive.open, member), member.file_size)
@@ -65,14 +65,14 @@ def _zip_members(path: Path) -> dict[str, Extent]:
 
 def _check_count(count: int) -> None:
     if count > limits.ARCHIVE_MEMBERS:
-        raise RecordingError(f"it has more than the limit of {limits.ARCHIVE_MEMBERS:,} members. {_MEND}")
+        raise RecordingError(f"it has more than the limit of {limits.ARCHIVE_MEMBERS:,} members. {_FIX}")
 
 
 def _name(stored: str, members: dict[str, Extent]) -> str | None:
     """None for a hidden file, such as the `._x` that macOS packs beside each `x`."""
     name = PurePosixPath(stored)
     if str(name) in members:
-        raise RecordingError(f"it holds {name} twice. {_MEND}")
+        raise RecordingError(f"it holds {name} twice. {_FIX}")
     return None if name.name.startswith(".") else str(name)
 
 

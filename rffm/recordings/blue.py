@@ -24,7 +24,7 @@ ORIGIN = "BLUE header"
 
 
 def read_blue(path: Path, given: Given) -> list[Recording]:
-    file = screening.whole(path)
+    file = screening.extent_of(path)
     header = file.head(BLOCK_BYTES)
     if len(header) < BLOCK_BYTES or header[:4] != b"BLUE" or not {header[4:8], header[8:12]} <= _ORDERS.keys():
         raise RecordingError("its BLUE header is missing, damaged or cut short. Copy it again")
@@ -46,7 +46,7 @@ def read_blue(path: Path, given: Given) -> list[Recording]:
         raise RecordingError(f"its data file, {source.name}, is missing. Put it beside the header")
     if not (start >= (0 if detached else BLOCK_BYTES) and start.is_integer() and size >= 0 and size.is_integer()):
         raise RecordingError(f"its data_start and data_size, {start} and {size}, are impossible. Copy it again")
-    if start + size > screening.whole(source).size:
+    if start + size > screening.extent_of(source).size:
         raise RecordingError(f"it is cut short: its header promises {size:,.0f} bytes of samples. Copy it again")
     stated = Datatype.of(np.dtype(_ORDERS[header[8:12]] + _NUMBERS[number]))
     recording = bare(source, "BLUE", Extent(source, int(start), int(size)), *given.choose(stated, ORIGIN, header=True))

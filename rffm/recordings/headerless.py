@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rffm.errors import RecordingError
 from rffm.recordings import names, screening
+from rffm.recordings.archive import members_of
 from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.recording import Capture, Origins, Recording
 from rffm.recordings.storage import Extent, Mapped
@@ -35,7 +36,7 @@ def datatype_of(path: Path) -> str | None:
 
 
 def read_headerless(path: Path, given: Given) -> list[Recording]:
-    data, suffix = screening.whole(path), path.suffix.lower()
+    data, suffix = screening.extent_of(path), path.suffix.lower()
     screening.check_bare(data.head(screening.HEAD_BYTES))
     stated = datatype_of(path)
     parsed, origin = given.choose(stated, "file name" if stated and suffix not in DATATYPES else "extension")
@@ -54,3 +55,13 @@ def bare(path: Path, kind: str, data: Extent, datatype: Datatype, origin: str) -
     length = datatype.count(data.size)
     storage = Mapped(data.file, datatype.component, [(data.offset, length)])
     return Recording(path, kind, datatype, storage, (Capture(0, length),), Origins(origin))
+
+
+def read_coco(path: Path, given: Given) -> list[Recording]:
+    """Read Universal Radio Hacker's compressed tar of one float32 file."""
+    members = list(members_of(path).values())
+    if len(members) != 1:
+        raise RecordingError(f"it holds {len(members)} files, where URH packs one. Unpack it, and give the folder")
+    recording = bare(path, "URH", members[0], *given.choose("cf32_le", "extension"))
+    screening.check_floats(recording)
+    return [names.named(recording)]

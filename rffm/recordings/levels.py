@@ -8,14 +8,14 @@ import numpy as np
 from rffm.recordings.recording import Recording
 
 BLOCKS, BLOCK_SAMPLES = 256, 4096
-CLIPPED_SHARE, DC_SHARE = 0.001, 0.1  # above these, a recording is flagged
+CLIPPED_FRACTION, DC_FRACTION = 0.001, 0.1  # above these, a recording is flagged
 
 
 class Levels(NamedTuple):
     measured: int  # samples
     power: float  # the mean of I^2 + Q^2
-    dc: float  # the share of that power which is in the mean
-    clipped: float  # the share of samples with I or Q at the converter's limit
+    dc: float  # the fraction of that power which is in the mean
+    clipped: float  # the fraction of samples with I or Q at the converter's limit
 
     @property
     def decibels(self) -> float:
@@ -25,8 +25,8 @@ class Levels(NamedTuple):
     def flags(self) -> dict[str, str]:
         raised = {
             "silent": (not self.power, "every sample measured is zero"),
-            "clipping": (self.clipped > CLIPPED_SHARE, f"{self.clipped:.1%} of the samples are at the limit"),
-            "DC": (self.dc > DC_SHARE, f"{self.dc:.0%} of the power is a constant offset"),
+            "clipping": (self.clipped > CLIPPED_FRACTION, f"{self.clipped:.1%} of the samples are at the limit"),
+            "DC": (self.dc > DC_FRACTION, f"{self.dc:.0%} of the power is a constant offset"),
         }
         return {name: text for name, (flagged, text) in raised.items() if flagged}
 
@@ -48,16 +48,16 @@ def _clipped(values: np.ndarray, component: np.dtype) -> float:
     low, high = float(values.min()), float(values.max())
     full_scale = 1 - 2.0 ** (1 - min(8 * component.itemsize, 16))  # less a step, of 16 bits for wider types
     if component.kind != "f" and max(-low, high) >= full_scale:
-        return _share(np.abs(values) >= full_scale)
+        return _fraction(np.abs(values) >= full_scale)
     # Floats and 12-bit converters state no limit. One shows as a pile of values at both ends, far above those inside.
     at_limit = (values == low) | (values == high)
     if (pile := np.count_nonzero(at_limit)) <= 16 or not math.isclose(-low, high, rel_tol=0.02):
         return 0.0
     inside = np.abs(values[~at_limit])
     piled = pile > 2 * np.count_nonzero(inside > 0.95 * high) and len(np.unique(inside)) > 32
-    return _share(at_limit) if piled else 0.0
+    return _fraction(at_limit) if piled else 0.0
 
 
-def _share(flags: np.ndarray) -> float:
+def _fraction(flags: np.ndarray) -> float:
     """Of the samples whose I or Q is flagged."""
     return np.count_nonzero(flags.view(np.uint16)) / (len(flags) // 2)

@@ -19,9 +19,9 @@ def check_metadata(size: int) -> None:
         raise RecordingError(f"its metadata is over the limit of {METADATA_BYTES >> 20} MiB. Split the recording")
 
 
-def check_expansion(size: int, mend: str) -> None:
+def check_expansion(size: int, fix: str) -> None:
     if size > EXPANDED_BYTES:
-        raise RecordingError(f"it expands to more than the limit of {EXPANDED_BYTES >> 30} GiB. {mend}")
+        raise RecordingError(f"it expands to more than the limit of {EXPANDED_BYTES >> 30} GiB. {fix}")
 
 
 @contextlib.contextmanager

@@ -8,12 +8,11 @@ from rffm.errors import RecordingError
 from rffm.recordings import headerless, screening, sigmf
 from rffm.recordings.blue import read_blue
 from rffm.recordings.datatype import Given
+from rffm.recordings.hdf5 import read_radioml2018
 from rffm.recordings.mat import read_mat
 from rffm.recordings.npy import read_npy
 from rffm.recordings.radioml2016 import read_radioml2016
-from rffm.recordings.radioml2018 import read_radioml2018
 from rffm.recordings.recording import Recording
-from rffm.recordings.urh import read_coco
 from rffm.recordings.wav import read_wav
 
 Reader = Callable[[Path, Given], list[Recording]]
@@ -29,7 +28,7 @@ SIGNATURES: dict[bytes, Reader] = {
 }
 EXTENSIONS: dict[tuple[str, ...], Reader] = {
     sigmf.ARCHIVES: sigmf.read_archive,
-    (".coco",): read_coco,
+    (".coco",): headerless.read_coco,
     (".wav", ".rf64"): read_wav,
     (".blue", ".cdif"): read_blue,
     (".npy",): read_npy,
@@ -56,7 +55,7 @@ def recordings_in(path: Path, given: Given) -> list[Recording]:
 
 
 def _reader(path: Path) -> Reader:
-    head, name = screening.whole(path).head(screening.HEAD_BYTES), path.name.lower()
+    head, name = screening.extent_of(path).head(screening.HEAD_BYTES), path.name.lower()
     if path.suffix in (sigmf.META, sigmf.DATA) or sigmf.describes(path):
         return sigmf.read_pair
     if not head:

@@ -18,11 +18,11 @@ _LAYOUT = "RadioML 2016 is a dict from (modulation, SNR) to float arrays of shap
 
 
 def read_radioml2016(path: Path, given: Given) -> list[Recording]:
-    mend = "Split it into several pickles"
-    limits.check_expansion(path.stat().st_size, mend)
+    fix = "Split it into several pickles"
+    limits.check_expansion(path.stat().st_size, fix)
     with limits.parsing("a RadioML 2016 pickle"), path.open("rb") as file:
         buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # a file would allocate any size that it is asked
-        groups = sorted(_groups(buffer, mend), key=lambda group: group[:2])
+        groups = sorted(_groups(buffer, fix), key=lambda group: group[:2])
     names, levels, arrays = zip(*groups, strict=True)
     if len({array.shape[1:] for array in arrays}) != 1 or not sum(array.size for array in arrays):
         raise RecordingError(f"its examples are missing, or of different lengths; {_LAYOUT}")
@@ -37,7 +37,7 @@ def read_radioml2016(path: Path, given: Given) -> list[Recording]:
     return [Recording(path, "RadioML 2016", parsed, storage, (Capture(0, length),), origins, examples=examples)]
 
 
-def _groups(buffer: mmap.mmap, mend: str) -> Iterator[tuple[str, float, np.ndarray]]:
+def _groups(buffer: mmap.mmap, fix: str) -> Iterator[tuple[str, float, np.ndarray]]:
     content, size = _Unpickler(buffer, encoding="latin1").load(), 0  # latin1 keeps Python 2's strings byte for byte
     if not isinstance(content, dict) or not content:
         raise RecordingError(f"it holds no dict of examples; {_LAYOUT}")
@@ -47,7 +47,7 @@ def _groups(buffer: mmap.mmap, mend: str) -> Iterator[tuple[str, float, np.ndarr
                 array.ndim == 3 and array.shape[1] == 2 and array.dtype.kind == "f"
             ):
                 size += array.nbytes  # a pickle can name one array any number of times
-                limits.check_expansion(size, mend)
+                limits.check_expansion(size, fix)
                 yield _bytes(name).decode("latin1"), float(snr), array
             case _:
                 raise RecordingError(f"an entry has another form; {_LAYOUT}")

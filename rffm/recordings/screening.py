@@ -24,7 +24,7 @@ _COMPRESSED = re.compile(rb"\x1f\x8b\x08[\0\x08]|PK\x03\x04|BZh\d1AY&SY|\xfd7zXZ
 COMPRESSED = "it is compressed. Unpack it first"
 
 
-def whole(path: Path) -> Extent:
+def extent_of(path: Path) -> Extent:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
         raise RecordingError(f"{path.name} is a folder, a pipe or a device. Name a file")
@@ -63,16 +63,16 @@ def check_floats(recording: Recording) -> None:
     if component.kind != "f":
         return
     stored = probe(recording)
-    mend = "Give the right datatype (--datatype, with --force if other files need another)"
+    fix = "Give the right datatype (--datatype, with --force if other files need another)"
     with np.errstate(all="ignore"):
         sizes = np.abs(stored)
         # Other types read as floats scatter over all exponents, and small integers become NaN or subnormal.
         huge, modest = (sizes > ABSURD) & np.isfinite(sizes), (sizes > 0) & (sizes < 10)
         subnormal = (sizes > 0) & (sizes < np.finfo(component).tiny)
         if min(huge.mean(), modest.mean()) > 0.02 or min(np.isnan(sizes).mean(), subnormal.mean()) > 0.05:
-            raise RecordingError(f"read as {name}, its values are absurd, so it is of another type. {mend}")
+            raise RecordingError(f"read as {name}, its values are absurd, so it is of another type. {fix}")
         if component.itemsize == 8 and recording.origins.datatype != GIVEN and _is_single(stored):
-            raise RecordingError(f"it claims to be {name}, but its bytes look like {name.replace('64', '32')}. {mend}")
+            raise RecordingError(f"it claims to be {name}, but its bytes look like {name.replace('64', '32')}. {fix}")
 
 
 def _is_single(stored: np.ndarray) -> bool:

@@ -1,16 +1,105 @@
 """SigMF: JSON metadata beside a file of samples, loose or in an archive."""
 
+import json
+import unicodedata
 from bisect import bisect_right
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
+from typing import Annotated, TypeVar
 
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from rffm.config.schema import Number, Positive, Whole
 from rffm.errors import RecordingError
-from rffm.recordings import screening
+from rffm.recordings import limits, screening
 from rffm.recordings.archive import members_of
 from rffm.recordings.datatype import Given
 from rffm.recordings.recording import Annotation, Capture, Origins, Recording
-from rffm.recordings.sigmf_metadata import CaptureSegment, Metadata, read_metadata
 from rffm.recordings.storage import Extent, Mapped
+
+T = TypeVar("T")
+
+
+def tidy(label: str) -> str:
+    """Labels that look the same must be one class."""
+    return " ".join(unicodedata.normalize("NFC", label).replace("\0", " ").split())
+
+
+def _segments(value: object) -> object:
+    """Writers say "none" with null and [{}] too, and MATLAB's jsonencode drops the brackets around a single one."""
+    value = [] if value is None else [value] if isinstance(value, dict) else value
+    return [segment for segment in value if segment != {}] if isinstance(value, list) else value
+
+
+Label = Annotated[str, AfterValidator(tidy)]
+Segments = Annotated[list[T], BeforeValidator(_segments)]
+
+
+class _Core(BaseModel):
+    model_config = ConfigDict(alias_generator="core:{}".format, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Global(_Core):
+    datatype: str | None = None
+    sample_rate: Positive | None = None
+    num_channels: Annotated[Whole, Field(ge=1, le=limits.CHANNELS)] = 1
+    dataset: str | None = None
+    offset: Whole = 0
+    trailing_bytes: Whole = 0
+
+
+class CaptureSegment(_Core):
+    sample_start: Whole | None = None
+    header_bytes: Whole = 0
+    frequency: Number | None = None
+    baseband: bool = Field(False, alias="rffm:baseband")  # our writer's mark on a frequency of 0 that means unknown
+    datetime: object = None
+    length: Whole | None = None  # SDRangel gives this in place of a start
+    sample_rate: Number | None = Field(None, alias="sdrangel:sample_rate")
+
+
+class AnnotationSegment(_Core, extra="allow"):
+    sample_start: Whole
+    sample_count: Whole | None = None
+    label: Label | None = None
+    freq_lower_edge: Number | None = None
+    freq_upper_edge: Number | None = None
+
+    @property
+    def others(self) -> tuple[tuple[str, str | float], ...]:
+        """The other fields that have a namespace and a single value."""
+        extra = (self.model_extra or {}).items()
+        return tuple((key, value) for key, value in extra if ":" in key and isinstance(value, str | int | float))
+
+
+class Metadata(BaseModel):
+    info: Global = Field(alias="global")
+    captures: Segments[CaptureSegment] = []
+    annotations: Segments[AnnotationSegment] = []
+
+
+def read_metadata(extent: Extent) -> Metadata:
+    limits.check_metadata(extent.size)
+    text = extent.head(extent.size)
+    screening.check_download(text[: screening.HEAD_BYTES])
+    try:
+        return Metadata.model_validate(json.loads(text, object_pairs_hook=_unambiguous))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its metadata"
+        found = "" if first["type"] == "missing" else f", not {first['input']!r:.40}"
+        raise RecordingError(f"{where}: {first['msg']}{found}. Correct the .sigmf-meta") from error
+    except (ValueError, RecursionError) as error:
+        raise RecordingError(f"its metadata is not JSON in UTF-8: {error}. Correct the .sigmf-meta") from error
+
+
+def _unambiguous(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields = dict(pairs)
+    for key, value in pairs:
+        if value is not fields[key] and value != fields[key]:
+            raise RecordingError(f"its metadata gives {key:.40} twice, with different values. Remove one")
+    return fields
+
 
 META, DATA = ".sigmf-meta", ".sigmf-data"
 ARCHIVES = (".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.bz2", ".sigmf.zip")
@@ -22,19 +111,19 @@ def read_pair(path: Path, given: Given) -> list[Recording]:
     meta = path.with_suffix(META)
     if not meta.exists():
         raise RecordingError(f"its metadata, {meta.name}, is missing. Put the two files in one folder")
-    metadata = read_metadata(screening.whole(meta))
+    metadata = read_metadata(screening.extent_of(meta))
     data = path.with_name(_dataset(metadata, meta.name))
     if path not in (meta, data):
         raise RecordingError(f"{meta.name} describes {data.name}, and not this file. Correct its core:dataset")
     if not data.exists():
         raise _missing(data.name)
-    return _recordings(data, metadata, screening.whole(data), given)
+    return _recordings(data, metadata, screening.extent_of(data), given)
 
 
 def describes(path: Path) -> bool:
     """Whether metadata of the same stem names this file as its dataset."""
     meta = path.with_suffix(META)
-    return meta.is_file() and read_metadata(screening.whole(meta)).info.dataset == path.name
+    return meta.is_file() and read_metadata(screening.extent_of(meta)).info.dataset == path.name
 
 
 def read_archive(path: Path, given: Given) -> list[Recording]:
