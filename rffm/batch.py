@@ -163,7 +163,10 @@ Batch = PatchBatch | LabelledBatch
 
 
 def micro_batches(examples: int, positions: int, max_tokens: int | None) -> list[slice]:
-    """Return nearly equal parts of at most `max_tokens` positions, or of one example where that is longer."""
-    most = max(1, max_tokens // positions) if max_tokens else examples
-    size = math.ceil(examples / math.ceil(examples / most))
+    """Return parts of at most `max_tokens` positions, or of one example where that is longer.
+
+    Each size compiles a graph of its own, so the parts are equal unless that would take twice as many of them.
+    """
+    fewest = math.ceil(examples / max(1, max_tokens // positions)) if max_tokens else 1
+    size = math.ceil(examples / next((n for n in range(fewest, 2 * fewest) if examples % n == 0), fewest))
     return [slice(first, first + size) for first in range(0, examples, size)]

@@ -36,6 +36,15 @@ class Runtime(NamedTuple):
         compile = worth_compiling if config.compile == "auto" else config.compile
         return cls(device, dtype_of(config.precision, device), compile, *choice, config)
 
+    @property
+    def fuses(self) -> bool:
+        """Whether each half of a Qwen3 layer runs as fused Triton kernels."""
+        if self.backend != "triton":
+            return False
+        from rffm_kernels.triton import fuses
+
+        return fuses(self.dtype, sizes_of(self.config).head_width)
+
     def describe(self) -> dict[str, str]:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
         precision = "bf16" if self.dtype == torch.bfloat16 else "float32"

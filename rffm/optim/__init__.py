@@ -8,7 +8,7 @@ from torch import nn
 from rffm.config import Config, registered
 from rffm.optim.adamw import AdamW, build_adamw
 from rffm.optim.graph import Peers
-from rffm.optim.memory import tokens_that_fit
+from rffm.optim.memory import apply_plan, plan_memory
 from rffm.optim.step import Step, StepResult
 from rffm.runtime import Runtime
 
@@ -21,5 +21,5 @@ def build_step(task: nn.Module, config: Config, peers: Peers | None = None) -> S
     """The configured optimizer and step, for a task that is already on its device."""
     optimizer = registered(OPTIMIZERS, config.optimizer.name, "optimizer.name")(task.parameters(), config)
     runtime = Runtime.of(config, next(task.parameters()).device)
-    tokens = config.train.micro_batch_tokens
-    return Step(task, optimizer, runtime, tokens_that_fit(task, runtime) if tokens == "auto" else tokens, peers)
+    plan = plan_memory(task, runtime, peers.size if peers else 1)
+    return Step(task, optimizer, apply_plan(plan, task, runtime), plan.micro_batch_tokens, peers)

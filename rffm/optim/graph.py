@@ -1,9 +1,10 @@
 """What a step does on the device: forward, backward, finite checks and update.
 
-None of it makes the host wait. On one rank it compiles as one graph; several ranks all-reduce before the update.
+None of it makes the host wait. It compiles as one graph, unless micro-batches or ranks have to be joined before
+the update: then forward and backward are the graph.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -14,11 +15,14 @@ from rffm.errors import RffmError, Stage
 from rffm.optim.buffers import Buffers
 from rffm.runtime import Runtime
 from rffm_kernels import adamw, squared_norms
+from rffm_kernels.torch_internals import tree_map_only
 
 T = TypeVar("T")
 
 
 class Peers(Protocol):
+    size: int
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value. It does not wait for the device."""
 
@@ -58,7 +62,7 @@ class Report(NamedTuple):
     reached: tuple[int, ...]
 
 
-def forward_backward(task: nn.Module, buffers: Buffers, runtime: Runtime, batch: Batch, before: Pass | None) -> Pass:
+def forward_backward(task: nn.Module, buffers: Buffers, runtime: Runtime, batch: Batch) -> Pass:
     with runtime.autocast():
         output = task(batch)
     trained = [i for i, parameter in enumerate(buffers.parameters) if parameter.requires_grad]
@@ -66,36 +70,33 @@ def forward_backward(task: nn.Module, buffers: Buffers, runtime: Runtime, batch:
     gradients = {i: gradient for i, gradient in zip(trained, found, strict=True) if gradient is not None}
     inputs = _check("input", batch.inputs)
     forward = _check("forward", output.outputs | {"loss": output.loss})
-    this = Pass(output.loss.detach(), output.terms, output.target_patches, inputs, forward, tuple(gradients))
-
-    flat = buffers.gradients if before is None else torch.empty_like(buffers.gradients)
-    buffers.layout.gather([gradients.get(i) for i in range(len(buffers.names))], flat)
-    if before is None:
-        return this
-    fraction = this.terms / (before.terms + this.terms).clamp_min(1)  # a weighted mean
-    buffers.gradients.lerp_(flat, fraction.to(flat.dtype))
-    return Pass(
-        before.loss * (1 - fraction) + this.loss * fraction,
-        before.terms + this.terms,
-        before.target_patches + this.target_patches,
-        Check(inputs.stage, inputs.names, inputs.finite & before.inputs.finite),
-        Check(forward.stage, forward.names, forward.finite & before.forward.finite),
-        tuple(i for i in trained if i in gradients or i in before.reached),
-    )
+    buffers.layout.gather([gradients.get(i) for i in range(len(buffers.names))], buffers.gradients)
+    return Pass(output.loss.detach(), output.terms, output.target_patches, inputs, forward, tuple(gradients))
 
 
-def full_step(
-    task: nn.Module,
-    buffers: Buffers,
-    runtime: Runtime,
-    batch: Batch,
-    before: Pass | None,
-    controls: Controls,
-) -> Report:
-    """The last micro-batch, the checks and, given AdamW's settings, the update that the checks gate."""
+def full_step(task: nn.Module, buffers: Buffers, runtime: Runtime, batch: Batch, controls: Controls) -> Report:
+    """Forward, backward, the checks and, given AdamW's settings, the update that the checks gate."""
     weights = check_weights(buffers, runtime)
-    total = forward_backward(task, buffers, runtime, batch, before)
-    return update(buffers, runtime, total, weights, controls)
+    return update(buffers, runtime, forward_backward(task, buffers, runtime, batch), weights, controls)
+
+
+def accumulate(buffers: Buffers, passes: Iterator[Pass]) -> Pass:
+    """Return the pass over several micro-batches, which `passes` runs one at a time. Means are weighted by terms."""
+    total = tree_map_only(Tensor, Tensor.clone, next(passes))  # a CUDA graph's next run overwrites its outputs
+    mean = buffers.gradients.clone()
+    for this in passes:
+        fraction = this.terms / (total.terms + this.terms).clamp_min(1)
+        mean.lerp_(buffers.gradients, fraction.to(mean.dtype))
+        total = Pass(
+            total.loss * (1 - fraction) + this.loss * fraction,
+            total.terms + this.terms,
+            total.target_patches + this.target_patches,
+            this.inputs._replace(finite=this.inputs.finite & total.inputs.finite),
+            this.forward._replace(finite=this.forward.finite & total.forward.finite),
+            tuple(sorted({*total.reached, *this.reached})),
+        )
+    buffers.gradients.copy_(mean)
+    return total
 
 
 def join_passes(peers: Peers, buffers: Buffers, own: Pass | None, weights: list[Check]) -> tuple[Pass, list[Check]]:

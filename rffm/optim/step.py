@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from rffm.batch import Batch
 from rffm.errors import ConfigError, NonFiniteError, RffmError
@@ -19,6 +18,7 @@ from rffm.optim.graph import (
     Pass,
     Peers,
     Report,
+    accumulate,
     check_rows,
     check_weights,
     forward_backward,
@@ -136,21 +136,19 @@ class Step:
         )
 
     def _run(self, buffers: Buffers, parts: list[Batch], controls: Controls) -> Report:
-        def passes(parts: list[Batch], wrap: Wrap) -> Pass | None:
-            before = None
-            for part in parts:
-                before = wrap(forward_backward)(self.task, buffers, self.runtime, part, before)
-                before = tree_map_only(Tensor, Tensor.clone, before)  # a CUDA graph's next run overwrites its outputs
-            return before
+        def as_one_graph(wrap: Wrap) -> Report:
+            return wrap(full_step)(self.task, buffers, self.runtime, parts[0], controls)
 
-        def alone(wrap: Wrap) -> Report:
-            before = passes(parts[:-1], wrap)
-            return wrap(full_step)(self.task, buffers, self.runtime, parts[-1], before, controls)
+        def part_by_part(wrap: Wrap) -> Pass | None:
+            passes = (wrap(forward_backward)(self.task, buffers, self.runtime, part) for part in parts)
+            return accumulate(buffers, passes) if len(parts) > 1 else next(passes, None)
 
-        if not self.peers:
-            return self._compiling(alone, buffers, parts)
-        own = self._compiling(functools.partial(passes, parts), buffers, parts)
-        total, weights = join_passes(self.peers, buffers, own, check_weights(buffers, self.runtime))
+        if len(parts) == 1 and not self.peers:
+            return self._compiling(as_one_graph, buffers, parts)
+        total, weights = self._compiling(part_by_part, buffers, parts), check_weights(buffers, self.runtime)
+        if self.peers:
+            total, weights = join_passes(self.peers, buffers, total, weights)
+        assert total  # only a rank may have no example
         # Never compiled, so that all ranks round alike. Its launches queue up while the device is still busy.
         return update(buffers, self.runtime, total, weights, controls)
 

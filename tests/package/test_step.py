@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rffm
 import rffm.optim.step
+from rffm.batch import micro_batches
 from tests.support import device_of, needs_triton, python, ragged_batch, toy_config, toy_step
 
 each_compile = pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
@@ -97,6 +98,14 @@ def test_a_micro_batch_may_have_no_target():
     batch.element_mask[0, 1:] = False
     split, whole = (toy_step(train__micro_batch_tokens=tokens)(batch) for tokens in (1, 1000))
     assert split == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(
+    ("examples", "most", "sizes"),
+    [(256, 256, [256]), (256, 100, [64] * 4), (96, 20, [16] * 6), (97, 40, [33, 33, 31]), (3, 0, [1] * 3)],
+)
+def test_micro_batches_are_equal_where_the_batch_divides(examples, most, sizes):
+    assert [len(range(examples)[rows]) for rows in micro_batches(examples, 10, 10 * most + 9)] == sizes
 
 
 def test_a_large_batch_is_split_by_default():
