@@ -104,6 +104,7 @@ class DataConfig(Description):
     batch_size: Count = 32
     patches: Annotated[Count, Field(ge=2)] = 64
     validation_share: UnderOne = 0.1
+    split: Literal["content", "shuffle"] = "content"
     metadata_dropout: Share = 0.2
     remove_carrier: bool = True
     augment: Impairments = Impairments()

@@ -127,5 +127,6 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
         raise RecordingError(
             f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict"
         )
-    kept, held_out = map(usable, split_segments(segments, sources, data.validation_share, window, config.seed))
+    seed = config.seed if data.split == "shuffle" else None
+    kept, held_out = map(usable, split_segments(segments, sources, data.validation_share, window, seed))
     return batches(kept, True), batches(held_out, False) if held_out else None

@@ -13,7 +13,7 @@ from rffm.errors import ArgumentError, listed
 RAILS = ["I", "Q"]
 MODULATION, LABEL, SNR = "Modulation", "Label", "SNR"
 FILE, SAMPLE_RATE = "File", "SampleRate"
-# Where a row came from: a number for its recording, and the samples in it at which its clip and its window start.
+# Where a row came from: a hash of its recording, and the samples in it at which its clip and its window start.
 ORIGIN = [RECORDING, CLIP, OFFSET] = ["Recording", "Clip", "Offset"]
 
 
@@ -37,8 +37,10 @@ def codes_of(df: pd.DataFrame, names: Iterable[Hashable]) -> np.ndarray:
 
 def origins_of(df: pd.DataFrame, window: int) -> Origins:
     """Return where each row is from. Rows that give no place are taken to follow each other in one clip."""
-    rows, recordings = np.arange(len(df)), pd.factorize(column_of(df, RECORDING))[0]
-    recordings = pd.factorize(np.where(recordings < 0, -1 - rows, recordings))[0]  # from no file: alone
+    rows, (codes, values) = np.arange(len(df)), pd.factorize(column_of(df, RECORDING))
+    keys = values.to_numpy(float) if values.dtype.kind in "iuf" else np.array([*map(str, values)], object)
+    recordings = pd.util.hash_array(rows)  # a row from no file is alone
+    recordings[codes >= 0] = pd.util.hash_array(keys)[codes[codes >= 0]]
     known = {CLIP, OFFSET} <= set(df.columns)
     clips, offsets = df[[CLIP, OFFSET]].to_numpy(float).T if known else np.full((2, len(df)), np.nan)
     offsets = np.where(np.isnan(offsets), rows * window, offsets)

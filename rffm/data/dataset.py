@@ -143,7 +143,7 @@ class Dataset:
     ) -> tuple["Dataset", "Dataset"]:
         """Two shuffled sets, of which the second has `frac` of each combination of values in the columns `on`.
 
-        Rows from one recording stay together. Without a seed, NumPy's global generator gives one.
+        Rows from one recording, or its copies, stay together. Without a seed, NumPy's global generator gives one.
         """
         check_share("frac", frac)
         check_seed(seed)

@@ -1,9 +1,8 @@
 """Labelled recordings to a Dataset whose samples stay in their files."""
 
-import hashlib
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 
 from rffm.data.classes import Labels, find_classes
 from rffm.data.columns import CLIP, FILE, LABEL, MODULATION, OFFSET, RAILS, RECORDING, SAMPLE_RATE, SNR
+from rffm.data.contents import content_hashes, whole_hash
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.data.segments import Segments, Sliding
@@ -76,20 +76,27 @@ def _clips(classes: dict[Recording, str | None]) -> tuple[Segments, pd.DataFrame
         parts.append(_annotations(annotated))
     segments, tables = zip(*parts, strict=True)
     clips = Segments.concat(segments)
-    return clips, pd.concat(tables, ignore_index=True).assign(**{CLIP: clips.start})
+    hashes, (sources, firsts) = content_hashes(clips), np.unique(clips.source, return_index=True)
+    _refuse_copies(classes, {clips.recordings[i]: hashes[row] for i, row in zip(sources, firsts, strict=True)})
+    return clips, pd.concat(tables, ignore_index=True).assign(**{RECORDING: hashes, CLIP: clips.start})
 
 
-def _number(recording: Recording) -> int:
-    """The same whenever the recording is loaded, so that datasets can be joined. It is exact as a float too."""
-    return int.from_bytes(hashlib.blake2b(ascii(recording.group).encode(), digest_size=8).digest()) >> 12
+def _refuse_copies(classes: dict[Recording, str | None], hashes: dict[Recording, int]) -> None:
+    """Raise if two classes hold the same samples. Only recordings whose hashes agree are read in full."""
+    folders, firsts = defaultdict[int, set[str | None]](set), dict[int, Recording]()
+    for recording in (filed := [recording for recording in hashes if classes[recording] is not None]):
+        folders[hashes[recording]].add(classes[recording])
+    for recording in (recording for recording in filed if len(folders[hashes[recording]]) > 1):
+        if classes[first := firsts.setdefault(whole_hash(recording), recording)] != classes[recording]:
+            raise RecordingError(f"{first} and {recording} hold the same samples, in two classes. Remove one")
 
 
 def _examples(recording: Recording) -> tuple[Segments, pd.DataFrame]:
     """Return the examples of a data set, each of which counts as a recording."""
     assert recording.examples
-    examples, clips = recording.examples, Segments.of([recording])
-    labels, numbers = pd.Index(examples.classes).take(examples.labels), _number(recording) + np.arange(len(clips))
-    return clips, pd.DataFrame({LABEL: labels, SNR: examples.snr, RECORDING: numbers})
+    examples = recording.examples
+    labels = pd.Index(examples.classes).take(examples.labels)
+    return Segments.of([recording]), pd.DataFrame({LABEL: labels, SNR: examples.snr})
 
 
 def _annotations(classes: dict[Recording, str | None]) -> tuple[Segments, pd.DataFrame]:
@@ -103,7 +110,7 @@ def _annotations(classes: dict[Recording, str | None]) -> tuple[Segments, pd.Dat
         warnings.warn(text, RecordingWarning, stacklevel=4)
     fields = [dict(note.fields) for _, note in notes]
     keys = [key for key, _ in Counter(key for row in fields for key in row).most_common(MOST_FIELDS)]
-    table = pd.DataFrame({LABEL: [note.label for _, note in notes], RECORDING: marked.each(_number)})
+    table = pd.DataFrame({LABEL: [note.label for _, note in notes]})
     table = table.assign(**{key: [row.get(key, np.nan) for row in fields] for key in keys})
     if SNR_FIELD in keys:
         table[SNR] = pd.to_numeric(table.pop(SNR_FIELD), errors="coerce")

@@ -17,6 +17,7 @@ from torch import Tensor
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH
 from rffm.config import DataConfig, SourceConfig
+from rffm.data.contents import stretches
 from rffm.data.reading import read, read_into
 from rffm.data.segments import Segments
 from rffm.errors import ConfigError
@@ -79,10 +80,7 @@ class Recorded:
             digests[x].update(self.segments.start[first : first + count] // length if x.examples else b"")
         samples, count = max(512, HASHED_SAMPLES // len(digests)), min(8, max(2, HASHED_STRETCHES // len(digests)))
         for x, digest in digests.items():
-            stretch = np.empty((-(-min(samples, len(x)) // count), 2), x.datatype.component)
-            for i in range(count):
-                x.copy_stored(stretch, i * (len(x) - len(stretch)) // (count - 1))
-                digest.update(stretch)
+            digest.update(b"".join(stretches(x, samples, count)))
         return [(x.name, digest.hexdigest()[:16]) for x, digest in digests.items()]
 
     def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:

@@ -1,7 +1,9 @@
 """Training and held-out data that share no sample: for the segments of pretraining, and for the rows of a Dataset.
 
-Rows are held out in units that stay together: recordings or, where those are too few, parts of them in time. Units,
-strata and classes are arrays with a code from 0 for each row. Units are held out in the order of their codes.
+Rows are held out in units that stay together: recordings or, where those are too few, parts of them in time. The hash
+of a recording's samples decides its side, so copies stay together and a new recording moves no old one.
+
+Units, strata and classes are arrays with a code from 0 for each row. Units are held out in the order of their codes.
 """
 
 import warnings
@@ -9,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rffm.data.contents import content_hashes
 from rffm.data.segments import Segments
 from rffm.errors import listed
 from rffm.recordings import RecordingWarning
 
 FEWEST_RECORDINGS = 5  # in a source of pretraining, or else it is split by time
+SALT = 0x9E3779B97F4A7C15  # pretraining's, for every seed: a run that starts from another's weights has its split
 NEVER = np.iinfo(np.int64).max
 FEW_RECORDINGS = (
     "too few recordings to hold one out for {}: parts of one recording are on both sides of the split, so accuracy may "
@@ -23,16 +27,24 @@ ALL_OVERLAP = "nothing of {} is held out, since its windows share samples with t
 
 
 def split_segments(
-    segments: Segments, sources: np.ndarray, fraction: float, window: int, seed: int
+    segments: Segments, sources: np.ndarray, fraction: float, window: int, seed: int | None = None
 ) -> tuple[Segments, Segments]:
-    """Return the segments to train on and those to validate on, some of them empty. Each source is split alone."""
+    """Return the segments to train on and those to validate on, some of them empty. Each source is split alone.
+
+    With a `seed`, a shuffle picks the recordings in place of their content, as in format 1.
+    """
     if not fraction:
         return segments, segments[:0]
     order = np.lexsort((segments.each(lambda x: x.examples is not None), sources))
     segments, sources = segments[order], sources[order]
-    groups: dict[object, int] = {}
-    units = segments.each(lambda x: groups.setdefault(x.group, len(groups)))
-    held, few = _shuffled(segments, units, sources, fraction, seed)
+    if seed is None:
+        units, chosen = _drawn(content_hashes(segments), SALT, fraction)
+        few = np.bincount(units, _unit_counts(units, sources) < FEWEST_RECORDINGS)[units] > 0
+        held = _hold_out(units, sources, sources, fraction, chosen, segments.length) & ~few
+    else:
+        groups: dict[object, int] = {}
+        units = segments.each(lambda x: groups.setdefault(x.group, len(groups)))
+        held, few = _shuffled(segments, units, sources, fraction, seed)
 
     # Of too few recordings, the end of each is held out, if a window fits on each side of a gap of one window.
     first, end = np.full(units.max() + 1, NEVER), np.zeros(units.max() + 1, np.int64)
@@ -65,7 +77,7 @@ def _shuffled(
 
 
 class Origins(NamedTuple):
-    """For each row of a Dataset: a code for its recording, and the samples at which its clip and its window start."""
+    """For each row of a Dataset: a hash of its recording, and the samples at which its clip and its window start."""
 
     recordings: np.ndarray
     clips: np.ndarray
@@ -85,20 +97,17 @@ def split_rows(
 
     `names` is an array with the name of each row's class, for warnings.
     """
-
-    def shuffled(units: np.ndarray) -> np.ndarray:
-        return generator.permutation(units.max() + 1).argsort()[units]
-
     if origins is None:
-        held = _hold_out(shuffled(np.arange(len(strata))), strata, classes, fraction)
+        held = _hold_out(generator.permutation(len(strata)).argsort(), strata, classes, fraction)
         return ~held, held
-    recordings = shuffled(origins.recordings)
-    held = _on_both_sides(_hold_out(recordings, strata, classes, fraction), recordings, classes)
+    salt = int(generator.integers(1 << 64, dtype=np.uint64))
+    recordings, chosen = _drawn(origins.recordings, salt, fraction)
+    held = _on_both_sides(_hold_out(recordings, strata, classes, fraction, chosen), recordings, classes)
     if not (few := _one_sided(held, classes)[classes]).any():
         return ~held, held
 
-    firsts = recordings * (origins.starts.max() + window)  # with the recordings end to end
-    clips, starts = shuffled(_ranks((firsts + origins.clips)[few])), firsts + origins.starts
+    clips = _drawn((origins.recordings + origins.clips.astype(np.uint64))[few], salt, fraction)[0]
+    starts = recordings * (origins.starts.max() + window) + origins.starts  # with the recordings end to end
     held[few] = _on_both_sides(_hold_out(clips, strata[few], classes[few], fraction), clips, classes[few])
     if (fewer := _one_sided(held, classes)[classes]).any():
         held[fewer] = _hold_out(_ranks(-starts[fewer]), classes[fewer], classes[fewer], fraction)
@@ -111,17 +120,36 @@ def split_rows(
     return ~touching, held
 
 
-def _hold_out(units: np.ndarray, strata: np.ndarray, classes: np.ndarray, fraction: float) -> np.ndarray:
-    """Return a mask of about `fraction` of each stratum's rows: at least one unit, and never all."""
+def _drawn(hashes: np.ndarray, salt: int, fraction: float) -> tuple[np.ndarray, int]:
+    """Return units in the order of a uniform draw for each hash, and how many of them drew under `fraction`."""
+    draws, units = np.unique(hashes.astype(np.uint64) * np.uint64(salt | 1), return_inverse=True)
+    return units, int(np.searchsorted(draws / 2.0**64, fraction))
+
+
+def _hold_out(
+    units: np.ndarray,
+    strata: np.ndarray,
+    classes: np.ndarray,
+    fraction: float,
+    chosen: int | None = None,
+    lengths: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return a mask of about `fraction` of each stratum: at least one unit, and never all.
+
+    With `chosen`, that many of the first units are held out, whatever the others are, unless they are most of a
+    stratum. Without it, as many as come nearest to `fraction` of the rows.
+    """
     strata = np.where(_unit_counts(units, strata) > 1, strata, strata.max() + 1 + classes)  # lone ones pool by class
-    count, sizes = strata.max() + 1, np.bincount(units)
+    count, sizes = strata.max() + 1, np.bincount(units, lengths)
     homes = np.full(len(sizes), NEVER)  # a unit of several strata counts for its rarest
     np.minimum.at(homes, units, _unit_counts(units, strata) * count + strata)
     homes %= count
     totals = np.bincount(homes, sizes)[homes]
     targets = np.floor(fraction * totals + 1e-9)  # 0.29 * 100 is just under 29
-    through = _running_totals(sizes, homes, np.where(sizes > 1.5 * targets, sizes, 0))  # the too large go last
-    return (((through == sizes) | (through - sizes / 2 < targets)) & (through < totals))[units]
+    most = 1.5 * targets if chosen is None else (1 + fraction) / 2 * totals
+    through = _running_totals(sizes, homes, np.where(sizes > most, sizes, 0))  # the too large go last
+    wanted = through - sizes / 2 < targets if chosen is None else (np.arange(len(sizes)) < chosen) & (through <= most)
+    return ((wanted | (through == sizes)) & (through < totals))[units]
 
 
 def _on_both_sides(held: np.ndarray, units: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import rffm
+from rffm.checkpoint import FORMAT_1
 from rffm.config.impairments import CHANNEL
 from rffm.data import open_data
+from rffm.pretrain.identity import Data
 from tests.support import toy_config, toy_overrides
 
 WINDOW = 36
@@ -84,10 +87,33 @@ def test_steps_that_are_made_together_are_those_made_alone(examples, recorded, t
         assert_close((batch.patches, batch.valid_tokens), (alone.patches, alone.valid_tokens))
 
 
-def test_recordings_are_held_out_whole(tmp_path):
-    training, validation = open_data(write_noise(tmp_path, [100] * 20), toy_config())
-    kept, held = ({x.path for x, _, _ in side.source.segments} for side in (training, validation))
-    assert (len(kept), len(held), kept & held) == (18, 2, set())
+def names(batches):
+    return {x.path.name for x, _, _ in batches.source.segments}
+
+
+def test_recordings_are_held_out_whole_and_a_new_one_moves_no_old_one_there(tmp_path):
+    config, trained = toy_config(), set()
+    for count in range(5, 52, 3):
+        kept, held = map(names, open_data(write_noise(tmp_path, [100] * count), config))
+        assert len(kept) + len(held) == count and not held & (trained := trained | kept)
+    assert 2 <= len(held) <= 10
+    for name in kept | held:
+        shutil.copy(tmp_path / name, tmp_path / f"copy of {name}")
+    assert names(open_data([tmp_path], toy_config(seed=1))[1]) == held | {f"copy of {name}" for name in held}
+
+
+def test_the_split_and_windows_of_format_1_are_kept(tmp_path):
+    """The figures are those of the first release."""
+    generator = np.random.default_rng(0)
+    for number in range(12):
+        (tmp_path / f"{number}_250k.cu8").write_bytes(generator.bytes(400 + 20 * number))
+    examples = np.arange(640, dtype=np.float32).reshape(20, 2, 16)
+    (tmp_path / "0.pkl").write_bytes(pickle.dumps({("BPSK", 0): examples}, 2))
+    config = toy_config(seed=2, data__sample_rate=1e6, data__batch_size=8).with_data(**FORMAT_1["config"]["data"])
+    training, validation = open_data([tmp_path], config)
+    assert names(validation) == {"0.pkl", "11_250k.cu8"}
+    assert [origin["start"] for origin in training.origins(3)] == [146, 23, 78, 90, 216, 57, 74, 175]
+    assert Data.of(training, validation).digest[:16] == "d204a5b3cc62e5ca"
 
 
 def test_a_lone_recording_is_split_by_time_with_a_gap(tmp_path):
@@ -225,7 +251,8 @@ def test_a_data_sets_examples_are_windows_and_are_split_whole(tmp_path):
         assert payload.shape == (999, 16, 2)
         assert (payload == payload[:, :1, :1]).all()
         sides.append(set(payload.unique().tolist()))
-    assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (36, 4, set())
+    assert len(sides[0]) + len(sides[1]) == len(sides[0] | sides[1]) == 40
+    assert len(sides[1]) < 10
 
 
 @pytest.mark.parametrize("recorded", [False, True])
@@ -282,10 +309,11 @@ def test_a_datatype_replaces_only_the_types_that_it_is_meant_for(tmp_path):
 @pytest.mark.parametrize("seed", range(6))
 def test_neither_most_of_the_samples_nor_a_whole_source_is_held_out(seed, tmp_path):
     write_noise(tmp_path, [500, 500, 90_000, 500, 500, 900])
-    config = toy_config(seed=seed, data__sources=f"[{tmp_path}/5.cf32]")
+    (noise(90_000) * (2 + seed)).numpy().tofile(tmp_path / "2.cf32")
+    config = toy_config(data__validation_share=0.4, data__sources=f"[{tmp_path}/5.cf32]")
     training, validation = open_data([tmp_path], config)
-    assert {"2.cf32", "5.cf32"} <= {x.path.name for x, _, _ in training.source.segments}
-    assert validation.source.segments.length.sum() == 90 + 500
+    assert {"2.cf32", "5.cf32"} <= names(training)
+    assert "2.cf32" not in names(validation) > {"5.cf32"}
 
 
 def test_augmentation_tells_nothing_of_a_later_burst():

@@ -1,6 +1,7 @@
 """Datasets from files, and their splits."""
 
 import pickle
+import shutil
 import tracemalloc
 import warnings
 
@@ -11,7 +12,7 @@ import torch
 
 import rffm
 from rffm.config.impairments import CHANNEL
-from rffm.data import Dataset, build_dataset, converters, generate_dataset, load_labelled, stored
+from rffm.data import Dataset, build_dataset, contents, converters, generate_dataset, load_labelled, stored
 from rffm.data.generated import write_labelled
 from rffm.errors import ArgumentError
 from rffm.nn.eval import evaluate
@@ -36,10 +37,10 @@ def files(root, lengths):
     return root
 
 
-def annotated(stem, notes, length=256, captures=(), **fields):
+def annotated(stem, notes, length=256, captures=(), first=0, **fields):
     stem.parent.mkdir(parents=True, exist_ok=True)
     rows = [{"sample_start": s, "sample_count": n, "label": label} | dict(*more) for s, n, label, *more in notes]
-    return writers.write_sigmf(stem, ramp(length), captures, rows, datatype="cf32_le", **fields)
+    return writers.write_sigmf(stem, ramp(length, first), captures, rows, datatype="cf32_le", **fields)
 
 
 def firsts(data):
@@ -150,7 +151,7 @@ def test_annotations_are_tiled_without_crossing_a_retune(tmp_path):
 
 def test_folders_win_where_each_has_one_label(tmp_path):
     annotated(tmp_path / "wifi/x", [(0, 16, "packet")], 64)
-    annotated(tmp_path / "lora/x", [(32, 16, "LoRa")], 64)
+    annotated(tmp_path / "lora/x", [(32, 16, "LoRa")], 64, first=64)
     with pytest.warns(RecordingWarning, match="folders give the classes.*: packet$"):
         data, _ = load_labelled(tmp_path, 16)
     assert rows(data, "Label", "Offset") == [("lora", 32), *(("wifi", start) for start in range(0, 64, 16))]
@@ -158,8 +159,8 @@ def test_folders_win_where_each_has_one_label(tmp_path):
 
 
 def test_annotations_win_where_a_folder_has_several_labels(tmp_path):
-    for day in "monday", "tuesday":
-        annotated(tmp_path / day / "x", [(0, 16, "a"), (16, 16, "b")])
+    for first, day in enumerate(["monday", "tuesday"]):
+        annotated(tmp_path / day / "x", [(0, 16, "a"), (16, 16, "b")], first=first)
     files(tmp_path, {"monday/bare": 16})
     with pytest.warns(RecordingWarning, match="annotations give"), pytest.warns(match="have no labels.*bare"):
         assert load_labelled(tmp_path)[1].labels == ["a", "b"]
@@ -213,13 +214,50 @@ def test_a_split_parts_no_recording(on, tmp_path):
     splits = [data.split(0.25, on, seed=seed) for seed in range(5)]
     for rest, part in splits:
         assert not set(rest.df.Recording.dropna()) & set(part.df.Recording.dropna())
-        assert (part.get_examples_per_class("Label"), len(rest + part)) == ({"a": 8, "b": 4, "c": 4, "d": 1}, len(data))
+        counts = part.get_examples_per_class("Label")
+        assert (counts.keys(), counts["c"], len(rest + part)) == (set("abcd"), 4, len(data))
+        assert counts["a"] <= 20 and counts["b"] <= 4  # never most of a class
     assert len({frozenset(firsts(part)) for _, part in splits}) > 1
 
 
+def test_a_new_recording_moves_no_old_one_into_the_held_out_set(tmp_path):
+    data, _ = load_labelled(files(tmp_path, {f"{'ab'[n % 2]}/{n}": 16 for n in range(80)}))
+    order, trained = np.argsort(firsts(data)), set()
+    for count in range(20, 81):
+        rest, part = data.select(order[:count]).split(0.2, seed=0)
+        assert set(part.df.Label) == {"a", "b"} and not trained & set(part.df.File)
+        trained |= set(rest.df.File)
+    assert len(part) == pytest.approx(16, abs=7)
+
+
+def test_copies_stay_together_and_in_one_class(tmp_path):
+    files(tmp_path, {f"{'ab'[n % 2]}/{n}": 16 if n > 1 else 70_000 for n in range(12)})
+    for path in list(tmp_path.glob("*/*")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    data, _ = load_labelled(tmp_path, 16)
+    assert (data.df.groupby("Recording").File.nunique() == 2).all()
+    for seed in range(3):
+        rest, part = (side.df.File.str.replace(" (1)", "") for side in data.split(0.3, seed=seed))
+        assert not set(rest) & set(part)
+    copy = np.fromfile(tmp_path / "a/0.cf32", "<c8")
+    copy[17_000] = 0  # between the hashed stretches
+    copy.tofile(tmp_path / "b/near.cf32")
+    load_labelled(tmp_path, 16)
+    shutil.copy(tmp_path / "a/0.cf32", tmp_path / "b/copy.cf32")
+    with pytest.raises(rffm.RecordingError, match=r"a/0 \(1\)\.cf32 and .*b/copy\.cf32 hold the same samples"):
+        load_labelled(tmp_path, 16)
+
+
+def test_squelched_captures_are_told_apart(tmp_path):
+    (tmp_path / "a").mkdir()
+    for number in range(3):
+        np.pad(np.full(64, number + 1, "i1"), (50_000, 200_000)).tofile(tmp_path / f"a/{number}.cs8")
+    assert load_labelled(tmp_path)[0].df.Recording.nunique() == 3
+
+
 def test_recordings_of_several_classes_leave_each_on_both_sides(tmp_path):
-    for name in "ab", "ac", "bc", "cd", "bd", "cde", "ce":
-        annotated(tmp_path / name, [(16 * n, 16, label) for n, label in enumerate(name)])
+    for first, name in enumerate(["ab", "ac", "bc", "cd", "bd", "cde", "ce"]):
+        annotated(tmp_path / name, [(16 * n, 16, label) for n, label in enumerate(name)], first=first)
     data, le = load_labelled(tmp_path)
     for seed in range(10):
         rest, part = data.split(0.3, seed=seed)
@@ -285,7 +323,7 @@ def test_a_column_of_recordings_is_enough_to_keep_them_whole():
     names = [f"take {n // 4}" for n in range(32)]
     data = Dataset.from_numpy(np.ones((32, 2, 4)), Label=["a"] * 16 + ["b"] * 16, Recording=names)
     rest, part = data.split(0.25)
-    assert (len(part), set(rest.df.Recording) & set(part.df.Recording)) == (8, set())
+    assert (set(part.df.Label), set(rest.df.Recording) & set(part.df.Recording)) == ({"a", "b"}, set())
     with pytest.warns(RecordingWarning, match="too few"):
         assert data.select(range(4)).split(0.25)[1].df.index.tolist() == [3]
 
@@ -333,8 +371,18 @@ def test_what_build_dataset_refuses(radioml, tmp_path):
 
 def test_the_tiles_of_a_radioml_example_stay_together(radioml):
     data, le = load_labelled(radioml.parent, 5)
-    rest, part = data.split(0.25)
-    assert (len(data), len(part), le.label_name, samples(rest) & samples(part)) == (480, 120, "Modulation", set())
+    rest, part = data.split(0.25, seed=0)
+    assert (len(data), le.label_name, samples(rest) & samples(part)) == (480, "Modulation", set())
+    assert len(part) == pytest.approx(120, abs=40)
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_each_example_of_a_data_set_has_its_own_hash(readable, radioml, monkeypatch):
+    monkeypatch.setattr(contents, "MOST_EXAMPLE_SAMPLES", 160 * 16 - (not readable))
+    other = {("WBFM", 0): np.full((1, 2, 16), 7, "f4")}
+    one = load_labelled(writers.write(radioml.with_name("b.pkl"), writers.python2_pickle(other)))[0].df.Recording[0]
+    hashes = load_labelled(radioml)[0].df.Recording
+    assert (hashes.nunique(), hashes[7] == one) == (160, readable)
 
 
 def test_radioml_2018_is_never_held_in_memory(tmp_path):
