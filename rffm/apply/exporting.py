@@ -1,6 +1,7 @@
 """Models for other runtimes: ONNX, and a folder for `transformers`."""
 
 import contextlib
+import copy
 import io
 import json
 import logging
@@ -9,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
 from rffm.apply.classifier import Classifier
 from rffm.apply.embedder import Embedder
-from rffm.apply.exportable import EPS, exportable
 from rffm.apply.outputs import claim_file
+from rffm.batch import PREFIX_LENGTH
 from rffm.errors import RffmError
 from rffm.files import atomically, new_folder
-from rffm.models.qwen3 import Qwen3CausalIQ
-from rffm.nn.model import Model
+from rffm.models.qwen3 import EPS, Qwen3Backbone, Qwen3CausalIQ
+from rffm.nn.model import CLDNN, Model
 
 TOLERANCE = 2e-3  # of the largest output
 
@@ -36,7 +38,7 @@ def export_onnx(model: Model, out: str | Path) -> float:
     except ImportError as error:
         raise RffmError("ONNX export needs more packages: pip install onnx onnxruntime onnxscript") from error
     path, x = claim_file(out), _examples(model.input_samples)
-    graph = _trace(exportable(model), x[:2], "vectors" if isinstance(model, Embedder) else "logits")
+    graph = _trace(_exportable(model), x[:2], "vectors" if isinstance(model, Embedder) else "logits")
     ClearMetadataAndDocStringPass()(graph.model)  # each node has a stack trace, with the paths of this machine
     if isinstance(model, Classifier):
         graph.model.metadata_props.update({key: json.dumps(x) for key, x in model.card.model_dump().items()})
@@ -76,6 +78,45 @@ def export_transformers(model: Classifier | Embedder, out: str | Path) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         (folder / "model.safetensors").write_bytes(save(inner, {"format": "pt"}))
         (folder / "tokens.safetensors").write_bytes(save(weights))
+
+
+def _exportable(model: Model) -> Model:
+    """Return a copy on the CPU that is good only for export."""
+    plain = copy.deepcopy(model).cpu().float()
+    for module in list(plain.modules()):
+        if isinstance(module, Embedder) and isinstance(module.model, Qwen3CausalIQ):
+            module.model.add_module("backbone", _PatchesOnly(module.model.backbone))
+        elif isinstance(module, CLDNN):
+            module.add_module("gru", _OnnxGRU(module.gru))
+    return plain.eval()
+
+
+class _PatchesOnly(nn.Module):
+    """An embedder masks the metadata and nothing else, and RoPE knows only distances: its graph needs no mask."""
+
+    def __init__(self, backbone: Qwen3Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
+        return F.pad(self.backbone(tokens[:, PREFIX_LENGTH:]), (0, 0, PREFIX_LENGTH, 0))
+
+
+class _OnnxGRU(nn.Module):
+    """ONNX's own op, in place of an unrolled loop. Its gates are update, reset, new; torch's are reset, update, new."""
+
+    def __init__(self, gru: nn.GRU) -> None:
+        super().__init__()
+        self.size = gru.hidden_size
+        inputs, hidden, *biases = (x.detach().unflatten(0, (3, -1))[[1, 0, 2]].flatten(0, 1) for x in gru.parameters())
+        self.inputs, self.hidden, self.biases = (nn.Buffer(x[None]) for x in (inputs, hidden, torch.cat(biases)))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        arguments = x.transpose(0, 1), self.inputs, self.hidden, self.biases
+        settings = {"hidden_size": self.size, "linear_before_reset": 1}
+        shape = x.shape[1], 1, x.shape[0], self.size
+        states = torch.onnx.ops.symbolic("GRU", arguments, settings, dtype=x.dtype, shape=shape)  # type: ignore[arg-type]
+        return states[:, 0].transpose(0, 1), None
 
 
 def _trace(model: Model, x: Tensor, output: str) -> Any:

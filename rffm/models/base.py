@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
@@ -62,6 +63,15 @@ class CausalPatchModel(nn.Module):
     def forward(self, batch: PatchBatch) -> ModelOutput:
         mask = batch.token_mask
         return ModelOutput(self.contextualize(self.embed(batch), mask, batch.capacity), PREFIX_LENGTH, mask)
+
+
+def causal_mask(mask: Tensor) -> Tensor:
+    """(B, L) to (B, 1, L, L), True where a query sees a key: the valid ones before it, and itself.
+
+    Even an invalid position sees itself. With nothing to attend to it could be NaN, which spreads.
+    """
+    key = torch.arange(mask.shape[1], device=mask.device)
+    return ((mask[:, None] & (key < key[:, None])) | (key == key[:, None]))[:, None]
 
 
 def log_scale(hertz: Tensor) -> Tensor:

@@ -1,50 +1,100 @@
-"""The mainline model: a Qwen3 decoder on packed tokens. The backbone's weights have Hugging Face's names."""
+"""The mainline model: a Qwen3 decoder on packed tokens. The backbone's weights have Hugging Face's names.
+
+The modules' forward passes are the definition. A layer whose modules are all stock computes the same in two fused
+blocks; one that has a module replaced, wrapped or hooked calls its modules.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rffm.batch import PREFIX_LENGTH
 from rffm.config import Config
 from rffm.errors import ConfigError
-from rffm.models.base import CausalPatchModel
+from rffm.models.base import CausalPatchModel, causal_mask
 from rffm.runtime import sizes_of
-from rffm_kernels import Packing, Stream, add_rms_norm, attention_block, mlp_block, rope_tables
+from rffm_kernels import Packing, Stream, add_rms_norm, attention_block, causal_attention, mlp_block, rope_tables
 from rffm_kernels.backends import Sizes
+from rffm_kernels.reference import rms_norm, rope, sdpa
+from rffm_kernels.torch_internals import is_stock, is_traced
+
+EPS = 1e-6
 
 
-class Weight(nn.Module):
-    """A norm's gain or a projection's matrix. The ops do the arithmetic."""
+class Packed:
+    """The valid tokens of a batch as rows, (T, D), so that padding costs nothing and attention needs no mask.
 
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(shape) if len(shape) == 1 else torch.empty(shape).normal_(std=0.02))
+    It is no tuple or dataclass, so a wrapper that casts a layer's arguments, as FSDP does, leaves the angles float32.
+    """
 
-    def forward(self) -> Tensor:
-        """A call, so that pruning and other hooks that rewrite the weight get their turn."""
-        return self.weight
+    def __init__(self, mask: Tensor, capacity: int | None, head_width: int, backend: str) -> None:
+        self.packing, self.backend = Packing.of(mask, capacity), backend
+        self.angles = rope_tables(self.packing.positions, head_width)
 
-    def extra_repr(self) -> str:
-        return " x ".join(map(str, self.weight.shape))
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return causal_attention(q, k, v, self.packing.offsets, self.packing.max_length, self.backend)
+
+
+class Padded:
+    """Every position, (B, L, D), on torch's own ops. A graph that is traced this way serves any batch and mask."""
+
+    def __init__(self, tokens: Tensor, mask: Tensor | None, head_width: int) -> None:
+        self.visible = None if mask is None else causal_mask(mask)
+        self.angles = rope_tables(torch.arange(tokens.shape[1], device=tokens.device), head_width)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return sdpa(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.visible).transpose(1, 2)
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    """Return a bias-free layer with Qwen3's initial weights. On `meta`, torch's own initialization draws nothing."""
+    layer = nn.Linear(inputs, outputs, bias=False, device="meta")
+    layer.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=0.02))
+    return layer
+
+
+class RMSNorm(nn.RMSNorm):
+    """It computes in float32 and keeps its input's dtype, under autocast too."""
+
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps).to(x.dtype)
 
 
 class Attention(nn.Module):
+    """Grouped-query causal attention, with QK-Norm and RoPE."""
+
     def __init__(self, width: int, query_heads: int, kv_heads: int, head_width: int) -> None:
         super().__init__()
-        self.q_proj = Weight(query_heads * head_width, width)
-        self.k_proj = Weight(kv_heads * head_width, width)
-        self.v_proj = Weight(kv_heads * head_width, width)
-        self.o_proj = Weight(width, query_heads * head_width)
-        self.q_norm = Weight(head_width)
-        self.k_norm = Weight(head_width)
+        self.head_width = head_width
+        self.q_proj = linear(width, query_heads * head_width)
+        self.k_proj = linear(width, kv_heads * head_width)
+        self.v_proj = linear(width, kv_heads * head_width)
+        self.o_proj = linear(query_heads * head_width, width)
+        self.q_norm = RMSNorm(head_width, EPS)
+        self.k_norm = RMSNorm(head_width, EPS)
+
+    def forward(self, x: Tensor, sequences: Packed | Padded) -> Tensor:
+        heads = (-1, self.head_width)
+        q = rope(self.q_norm(self.q_proj(x).unflatten(-1, heads)), *sequences.angles)
+        k = rope(self.k_norm(self.k_proj(x).unflatten(-1, heads)), *sequences.angles)
+        v = self.v_proj(x).unflatten(-1, heads)
+        return self.o_proj(sequences.attend(q, k, v).flatten(-2))
 
 
 class MLP(nn.Module):
+    """SwiGLU."""
+
     def __init__(self, width: int, feed_forward: int) -> None:
         super().__init__()
-        self.gate_proj = Weight(feed_forward, width)
-        self.up_proj = Weight(feed_forward, width)
-        self.down_proj = Weight(width, feed_forward)
+        self.gate_proj = linear(width, feed_forward)
+        self.up_proj = linear(width, feed_forward)
+        self.down_proj = linear(feed_forward, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nn.Module):
@@ -52,27 +102,47 @@ class Layer(nn.Module):
         super().__init__()
         self.self_attn = Attention(sizes.width, sizes.query_heads, sizes.kv_heads, sizes.head_width)
         self.mlp = MLP(sizes.width, sizes.feed_forward)
-        self.input_layernorm = Weight(sizes.width)
-        self.post_attention_layernorm = Weight(sizes.width)
+        self.input_layernorm = RMSNorm(sizes.width, EPS)
+        self.post_attention_layernorm = RMSNorm(sizes.width, EPS)
 
-    def forward(self, stream: Stream, packing: Packing, rope: tuple[Tensor, Tensor], backend: str) -> Stream:
+    def forward(self, stream: Stream, sequences: Packed | Padded) -> Stream:
+        if isinstance(sequences, Packed) and self._is_stock():
+            return self._fused(stream, sequences)
+        x = stream.value()
+        x = x + self.self_attn(self.input_layernorm(x), sequences)
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return Stream(x)
+
+    def _is_stock(self) -> bool:
         attention, mlp = self.self_attn, self.mlp
+        if not (is_stock(attention, Attention) and is_stock(mlp, MLP)):
+            return False
+        norms = self.input_layernorm, attention.q_norm, attention.k_norm, self.post_attention_layernorm
+        linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+        linears += mlp.gate_proj, mlp.up_proj, mlp.down_proj
+        return all(is_stock(x, RMSNorm, eps=EPS) for x in norms) and all(
+            is_stock(x, nn.Linear, bias=None) for x in linears
+        )
+
+    def _fused(self, stream: Stream, sequences: Packed) -> Stream:
+        attention, mlp, backend = self.self_attn, self.mlp, sequences.backend
         stream = attention_block(
             stream,
-            packing.offsets,
-            packing.max_length,
-            rope,
-            norm=self.input_layernorm(),
-            query=attention.q_proj(),
-            key=attention.k_proj(),
-            value=attention.v_proj(),
-            query_norm=attention.q_norm(),
-            key_norm=attention.k_norm(),
-            output=attention.o_proj(),
+            sequences.packing.offsets,
+            sequences.packing.max_length,
+            sequences.angles,
+            norm=self.input_layernorm.weight,
+            query=attention.q_proj.weight,
+            key=attention.k_proj.weight,
+            value=attention.v_proj.weight,
+            query_norm=attention.q_norm.weight,
+            key_norm=attention.k_norm.weight,
+            output=attention.o_proj.weight,
+            eps=EPS,
             backend=backend,
         )
-        norm = self.post_attention_layernorm()
-        return mlp_block(stream, norm, gate=mlp.gate_proj(), up=mlp.up_proj(), down=mlp.down_proj(), backend=backend)
+        norm = self.post_attention_layernorm.weight
+        return mlp_block(stream, norm, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight, EPS, backend)
 
 
 class Qwen3Backbone(nn.Module):
@@ -83,24 +153,36 @@ class Qwen3Backbone(nn.Module):
             raise ConfigError(f"model.head_width: RoPE needs an even width, not {sizes.head_width}")
         self.backend, self.recompute, self.head_width = config.backend, config.model.recompute, sizes.head_width
         self.layers = nn.ModuleList(Layer(sizes) for _ in range(config.model.layers))
-        self.norm = Weight(sizes.width)
+        self.norm = RMSNorm(sizes.width, EPS)
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None, capacity: int | None = None) -> Tensor:
-        """(B, L, D) to (B, L, D). Invalid tokens are dropped on the way in, and keep their places for RoPE."""
-        packing = Packing.of(tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask, capacity)
-        rope = rope_tables(packing.positions, self.head_width)
-        stream = Stream(packing.pack(tokens))
-        hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in self.layers)
+        """(B, L, D) to (B, L, D), zero at invalid tokens. These are skipped, and keep their positions for RoPE."""
+        if is_traced():
+            return self._padded(tokens, mask)
+        mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
+        sequences = Packed(mask, capacity, self.head_width, self.backend)
+        stream = Stream(sequences.packing.pack(tokens))
+        stock = all(is_stock(layer, Layer) for layer in self.layers)
         for layer in self.layers:
             if self.recompute and torch.is_grad_enabled():
-                stream = checkpoint(
-                    layer, stream, packing, rope, self.backend, use_reentrant=False, preserve_rng_state=False
-                )
+                stream = checkpoint(layer, stream, sequences, use_reentrant=False)
             else:
-                stream = layer(stream, packing, rope, self.backend)
-            if hooked:  # a hook may change the residual, and not know to change its squares
+                stream = layer(stream, sequences)
+            if not stock:  # a hook or a wrapper may change the residual, and not know to change its squares
                 stream = Stream(stream.residual, stream.update)
-        return packing.unpack(add_rms_norm(stream.residual, stream.update, self.norm(), backend=self.backend)[0])
+        if not is_stock(self.norm, RMSNorm):
+            return sequences.packing.unpack(self.norm(stream.value()))
+        normed, _ = add_rms_norm(stream.residual, stream.update, self.norm.weight, self.norm.eps, self.backend)
+        return sequences.packing.unpack(normed)
+
+    def _padded(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        def valid_only(x: Tensor) -> Tensor:
+            return x if mask is None else torch.where(mask[..., None], x, 0)
+
+        stream, sequences = Stream(valid_only(tokens)), Padded(tokens, mask, self.head_width)
+        for layer in self.layers:
+            stream = layer(stream, sequences)
+        return valid_only(self.norm(stream.value()))
 
 
 class Qwen3CausalIQ(CausalPatchModel):

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from rffm.config import Config
 from rffm.errors import ConfigError
-from rffm.models.base import CausalPatchModel
+from rffm.models.base import CausalPatchModel, causal_mask
+from rffm_kernels.reference import sdpa
 
 
 class Layer(nn.TransformerEncoderLayer):
@@ -26,7 +27,7 @@ class Layer(nn.TransformerEncoderLayer):
             -1, (3, attention.num_heads, -1)
         )
         q, k, v = (x.transpose(1, 2) for x in heads.unbind(2))
-        attended = F.scaled_dot_product_attention(q, k, v, src_mask.to(q.dtype)).transpose(1, 2).flatten(2)
+        attended = sdpa(q, k, v, src_mask.to(q.dtype)).transpose(1, 2).flatten(2)
         x = self.norm1(src + attention.out_proj(attended))
         return self.norm2(x + self.linear2(F.gelu(self.linear1(x))))
 
@@ -49,9 +50,5 @@ class TinyCausalIQ(CausalPatchModel):
         return tokens + self.positions[: tokens.shape[1]]
 
     def contextualize(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
-        key = torch.arange(mask.shape[1], device=mask.device)
-        query = key[:, None]
-        # Even an invalid position attends to itself. With nothing to attend to it could be NaN, which spreads.
-        visible = (mask[:, None] & (key < query)) | (key == query)
-        hidden = self.backbone(tokens, mask=visible.logical_not()[:, None], is_causal=False)
+        hidden = self.backbone(tokens, mask=causal_mask(mask).logical_not(), is_causal=False)
         return torch.where(mask[..., None], hidden, 0)

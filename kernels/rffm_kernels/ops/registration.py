@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rffm_kernels.backends import variant_for
-from rffm_kernels.torch_internals import any_requires_grad, is_batched, register_inductor_fallback
+from rffm_kernels.torch_internals import any_requires_grad, is_batched, is_traced, register_inductor_fallback
 from rffm_kernels.variants import VARIANTS
 
 Op = Callable[..., Any]
@@ -147,7 +147,7 @@ _opaque_copy = opaque(_copy, torch.empty_like)
 
 def computed_once(x: Tensor) -> Tensor:
     """For a constant that every layer takes. The compiler would work it out again for each."""
-    return _opaque_copy(x) if torch.compiler.is_compiling() else x
+    return _opaque_copy(x) if torch.compiler.is_compiling() and not is_traced() else x
 
 
 def _contiguous(value: Any) -> Any:

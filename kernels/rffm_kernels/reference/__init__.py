@@ -1,10 +1,15 @@
 """Eager PyTorch: the definition of each op, and the fallback. Autograd gives the backward passes."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from rffm_kernels.torch_internals import is_traced, is_transformed
 
 
 def widen(x: Tensor) -> Tensor:
@@ -33,6 +38,37 @@ def qk_norm_rope(
 ) -> tuple[Tensor, Tensor]:
     q_normed, k_normed = rms_norm(q, q_weight, eps), rms_norm(k, k_weight, eps)
     return rope(q_normed, cos, sin).to(q.dtype), rope(k_normed, cos, sin).to(k.dtype)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Grouped-query attention on (B, H, L, d), causal unless a mask is given, with derivatives of any mode and order.
+
+    Torch's fused kernels have only a first derivative in reverse mode, so any other takes its math kernel.
+    """
+    attend = functools.partial(F.scaled_dot_product_attention, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+    if is_transformed():
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(q, k, v)
+    out = attend(q, k, v).to(q.dtype)
+    eager = not (torch.compiler.is_compiling() or is_traced())
+    return _SecondDerivative.apply(attend, out, q, k, v) if eager and out.requires_grad else out
+
+
+class _SecondDerivative(torch.autograd.Function):
+    """Pass attention's output on. Under `create_graph`, its gradient goes to q, k and v through the math kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, attend: Callable[..., Tensor], out: Tensor, *qkv: Tensor) -> Tensor:
+        ctx.attend = attend
+        ctx.save_for_backward(*qkv)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple:
+        if not torch.is_grad_enabled():
+            return None, dout, None, None, None
+        with sdpa_kernel(SDPBackend.MATH):
+            return None, None, *torch.func.vjp(ctx.attend, *ctx.saved_tensors)[1](dout)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

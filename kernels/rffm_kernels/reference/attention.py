@@ -2,6 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rffm_kernels.reference import sdpa
+
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int) -> Tensor:
     """Scatter to (B, L), where each sequence starts at 0, call causal SDPA, and gather."""
@@ -17,5 +19,5 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_lengt
         padded = x.new_zeros(size + 1, *x.shape[1:]).index_copy(0, place, x)
         return padded[:size].unflatten(0, (sequences, max_length)).transpose(1, 2)
 
-    out = F.scaled_dot_product_attention(scatter(q), scatter(k), scatter(v), is_causal=True, enable_gqa=True)
+    out = sdpa(scatter(q), scatter(k), scatter(v))
     return F.pad(out.transpose(1, 2).flatten(0, 1), (0, 0, 0, 0, 0, 1)).index_select(0, place).to(q.dtype)

@@ -3,8 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rffm_kernels.torch_internals import BatchNorm
 
-class _AnyBatch(nn.modules.batchnorm._BatchNorm):
+
+class _AnyBatch(BatchNorm):
     def forward(self, x: Tensor) -> Tensor:
         if self.training and x.numel() <= self.num_features:
             return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)

@@ -1,14 +1,21 @@
 """What all classifiers share: sizes, freezing, inference, and saving."""
 
 import io
-from typing import Any, Self
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Self
 
 import torch
 from torch import Tensor, nn
 
-from rffm.errors import InputError, NonFiniteError, WeightsError, check_count
+from rffm.errors import InputError, NonFiniteError, RffmError, WeightsError, WeightsNotFoundError, check_count
+from rffm.files import atomically
 from rffm.nn.inference import examples_at_once, infer
-from rffm.nn.model.weights import File, load_weights, save_weights
+from rffm_kernels.torch_internals import BatchNorm
+
+File = str | os.PathLike[str] | BinaryIO
 
 
 class Model(nn.Module):
@@ -18,9 +25,8 @@ class Model(nn.Module):
     gradients of the layers to keep.
     """
 
-    precision = (
-        "float32"  # of `outputs`, `predict` and evaluation: float32, bf16, or auto for bf16 on a GPU that has it
-    )
+    precision = "float32"  # of `outputs`, `predict` and evaluation: float32, bf16, or auto (bf16 on a GPU that has it)
+    backend = "auto"  # of the layers of CNN and CLDNN: auto, cpu, triton or reference
 
     def __init__(self, input_samples: int, n_classes: int) -> None:
         super().__init__()
@@ -113,7 +119,7 @@ class Model(nn.Module):
         self.requires_grad_(True)
 
     def _frozen_norms(self) -> list[nn.Module]:
-        norms = [m for m in self.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)] if self._frozen else []
+        norms = [m for m in self.modules() if isinstance(m, BatchNorm)] if self._frozen else []
         return [norm for norm in norms if norm.affine and not norm.weight.requires_grad]
 
     def _expect_examples(self, x: Tensor) -> None:
@@ -124,3 +130,42 @@ class Model(nn.Module):
             raise InputError(
                 f"this {type(self).__name__} takes shape (batch, 1, 2, {self.input_samples}), not {tuple(x.shape)}"
             )
+
+
+def save_weights(module: nn.Module, file: File) -> None:
+    """Write rfml's file: a bare state_dict by `torch.save`. A path keeps what it held until the new file is on disk."""
+    if not isinstance(file, str | os.PathLike):
+        return torch.save(module.state_dict(), file)
+    path = Path(os.path.realpath(file))
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110
+        raise WeightsError(f"{file} could not be written: it is not a regular file")
+    try:
+        with atomically(path) as partial, partial.open("wb") as stream:
+            torch.save(module.state_dict(), stream)
+            mode = (path if path.exists() else partial).stat().st_mode
+    except RffmError as error:
+        raise WeightsError(error) from error
+    except RuntimeError as error:  # torch's, for a full disk
+        raise WeightsError(f"{file} could not be written: {error}") from error
+    path.chmod(mode)  # the old file's, or else the umask's
+
+
+def load_weights(module: nn.Module, file: File, map_location: Any) -> None:
+    """Load all of the weights or none. Nothing in the file is executed."""
+    name = file if isinstance(file, str | os.PathLike) else "the saved state"
+    try:
+        weights = torch.load(file, map_location, weights_only=True)
+    except FileNotFoundError as error:
+        raise WeightsNotFoundError(f"{name} does not exist") from error
+    except pickle.UnpicklingError as error:  # torch's message advises running the file's code
+        raise WeightsError(f"{name} holds something other than weights, so it was not loaded") from error
+    except Exception as error:  # damaged bytes raise nearly any type
+        raise WeightsError(f"{name} could not be read as weights: {str(error) or 'it ends early'}") from error
+    if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
+        raise WeightsError(f"{name} holds a {type(weights).__name__} that is no state_dict")
+    before = {key: x.clone() if torch.is_tensor(x) else x for key, x in module.state_dict().items()}
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:  # by now it has copied every entry that fits
+        module.load_state_dict(before)
+        raise WeightsError(f"{name} does not fit this model: {error}") from error

@@ -31,11 +31,11 @@ class CLDNN(Model):
 
     def forward(self, x: Tensor) -> Tensor:
         self._expect_examples(x)
-        skip = convolution_stage(x, self.conv1, self.a1, self.bn1)  # (B, 50, 2, T)
-        x = convolution_stage(skip, self.conv2, self.a2, self.bn2)
-        x = convolution_stage(x, self.conv3, self.a3, self.bn3)
-        x = recurrent_stage(skip, x, self.flatten_preserve_time, self.gru)  # (B, T, classes)
-        x = dense_stage(x, self.flatten, self.dense1, self.a4, self.bn4)
+        skip = convolution_stage(x, self.conv1, self.a1, self.bn1, self.backend)  # (B, 50, 2, T)
+        x = convolution_stage(skip, self.conv2, self.a2, self.bn2, self.backend)
+        x = convolution_stage(x, self.conv3, self.a3, self.bn3, self.backend)
+        x = recurrent_stage(skip, x, self.flatten_preserve_time, self.gru, self.backend)  # (B, T, classes)
+        x = dense_stage(x, self.flatten, self.dense1, self.a4, self.bn4, self.backend)
         return self.dense2(x)
 
     def _freeze(self) -> None:

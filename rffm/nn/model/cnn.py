@@ -28,9 +28,9 @@ class CNN(Model):
     def forward(self, x: Tensor) -> Tensor:
         self._expect_examples(x)
         x = self.preprocess(x)
-        x = convolution_stage(x, self.conv1, self.a1, self.n1)  # (B, 256, 2, T)
-        x = convolution_stage(x, self.conv2, self.a2, self.n2)  # (B, 80, 1, T)
-        x = dense_stage(x, self.flatten, self.dense1, self.a3, self.n3)
+        x = convolution_stage(x, self.conv1, self.a1, self.n1, self.backend)  # (B, 256, 2, T)
+        x = convolution_stage(x, self.conv2, self.a2, self.n2, self.backend)  # (B, 80, 1, T)
+        x = dense_stage(x, self.flatten, self.dense1, self.a3, self.n3, self.backend)
         return self.dense2(x)
 
     def _freeze(self) -> None:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.classifier_peer import PEERS
-from rffm.nn.model import build_model, stages, stock
+from rffm.nn.model import build_model, stages
 from rffm_kernels import cpu
 from rffm_kernels.backends import Choice
 from tests.support import GPU
@@ -172,7 +172,7 @@ def test_on_a_gpu(name):
 
 
 def test_without_the_kernels(name, monkeypatch):
-    monkeypatch.setattr(stock, "choose_backend", lambda *_: Choice("reference", "it was not built"))
+    monkeypatch.setattr(stages.ops, "choose_backend", lambda *_: Choice("reference", "it was not built"))
     monkeypatch.setattr(cpu, "_library", None)
     close(*map(observe, pair(name)))
 
