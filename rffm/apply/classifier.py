@@ -54,7 +54,7 @@ class Classifier(Model):
         self.head = nn.Sequential(BatchNorm1d(self.front.n_classes), linear)
 
     def forward(self, x: Tensor) -> Tensor:
-        self._expect_examples(x)
+        x = self._expect_examples(x)
         return self.head(self.front(x))
 
     def check_rates(self, rates: Mapping[Any, float | None]) -> None:

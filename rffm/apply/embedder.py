@@ -25,7 +25,7 @@ class Embedder(Model):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        self._expect_examples(x)
+        x = self._expect_examples(x)
         model = self.model
         patches = patches_of(x, model.patch_size, model.remove_carrier).to(next(model.parameters()).dtype)
         tokens = model.tokens(patches.new_zeros(x.shape[0], PREFIX_LENGTH), patches)

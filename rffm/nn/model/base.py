@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -81,14 +82,17 @@ class Model(nn.Module):
             norm.eval()
         return self
 
-    def outputs(self, x: Tensor) -> Tensor:
-        """Return logits on the CPU, without gradients, for a batch of any size, dtype and device. It sets eval mode."""
-        x = torch.as_tensor(x)
+    def outputs(self, x: Tensor | np.ndarray) -> Tensor:
+        """Return logits on the CPU, without gradients, for a batch of any size, dtype and device. It sets eval mode.
+
+        The examples are real (N, 1, 2, T), or complex (N, T).
+        """
+        x = torch.as_tensor(_split_iq(x))
         parts = x.split(examples_at_once(self)) if x.dim() > 1 else [x]
         return torch.cat([outputs for _, outputs in infer(self, enumerate(parts))])
 
-    def predict(self, x: Tensor) -> Tensor:
-        """The index of each example's largest output."""
+    def predict(self, x: Tensor | np.ndarray) -> Tensor:
+        """Return the index of each example's largest output."""
         if (undefined := (logits := self.outputs(x)).isnan()).any():  # argmax would pick the NaN
             raise NonFiniteError("forward", f"the outputs for example {int(undefined.nonzero()[0, 0])}")
         return logits.argmax(1)
@@ -122,14 +126,28 @@ class Model(nn.Module):
         norms = [m for m in self.modules() if isinstance(m, BatchNorm)] if self._frozen else []
         return [norm for norm in norms if norm.affine and not norm.weight.requires_grad]
 
-    def _expect_examples(self, x: Tensor) -> None:
+    def _expect_examples(self, x: Tensor | np.ndarray) -> Tensor:
+        """Return the examples as (batch, 1, 2, samples). Complex ones take the model's dtype and device."""
+        name, samples = type(self).__name__, self.input_samples
+        if (real := _split_iq(x)) is not x:
+            x = real.to(next(self.parameters(), real))
         if not isinstance(x, Tensor) or x.is_complex():
-            kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise InputError(f"{type(self).__name__} takes a real tensor, with I and Q as two rows, not {kind}")
-        if not torch.jit.is_tracing() and x.shape[1:] != (1, 2, self.input_samples):
+            kind = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
             raise InputError(
-                f"this {type(self).__name__} takes shape (batch, 1, 2, {self.input_samples}), not {tuple(x.shape)}"
+                f"{name} takes a real tensor, with I and Q as two rows, or complex (batch, {samples}), not {kind}"
             )
+        if not torch.jit.is_tracing() and x.shape[1:] != (1, 2, samples):
+            raise InputError(f"this {name} takes shape (batch, 1, 2, {samples}), not {tuple(x.shape)}")
+        return x
+
+
+def _split_iq(x: Any) -> Any:
+    """Return complex examples (N, T), a tensor or an array, as a real tensor (N, 1, 2, T), and all else as it is."""
+    if isinstance(x, np.ndarray) and np.iscomplexobj(x) and x.ndim == 2:
+        return torch.from_numpy(np.stack([x.real, x.imag], 1)[:, None])
+    if isinstance(x, Tensor) and x.is_complex() and x.dim() == 2:
+        return torch.stack([x.real, x.imag], 1)[:, None]
+    return x
 
 
 def save_weights(module: nn.Module, file: File) -> None:

@@ -30,7 +30,7 @@ class CLDNN(Model):
         self.dense2 = nn.Linear(256, self.n_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        self._expect_examples(x)
+        x = self._expect_examples(x)
         skip = convolution_stage(x, self.conv1, self.a1, self.bn1, self.backend)  # (B, 50, 2, T)
         x = convolution_stage(skip, self.conv2, self.a2, self.bn2, self.backend)
         x = convolution_stage(x, self.conv3, self.a3, self.bn3, self.backend)

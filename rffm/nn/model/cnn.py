@@ -26,7 +26,7 @@ class CNN(Model):
         self.dense2 = nn.Linear(256, self.n_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        self._expect_examples(x)
+        x = self._expect_examples(x)
         x = self.preprocess(x)
         x = convolution_stage(x, self.conv1, self.a1, self.n1, self.backend)  # (B, 256, 2, T)
         x = convolution_stage(x, self.conv2, self.a2, self.n2, self.backend)  # (B, 80, 1, T)

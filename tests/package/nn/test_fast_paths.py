@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench.classifier_peer import PEERS
 from rffm.nn.model import build_model, stages
-from rffm_kernels import cpu
+from rffm_kernels import BackendError, cpu
 from rffm_kernels.backends import Choice
 from tests.support import GPU
 
@@ -49,18 +49,31 @@ def observe(model, x=X):
     return logits, [gradient / gradient.abs().max().clamp_min(1) for gradient in gradients], model.state_dict()
 
 
-def test_the_kernels_run_both_ways_at_an_ordinary_size(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "examples", "in_cpp"),
+    [("auto", 16, True), ("auto", 1, False), ("cpu", 1, True), ("reference", 16, False)],
+)
+def test_the_back_end_and_the_size_decide_whether_the_kernels_run(name, backend, examples, in_cpp, monkeypatch):
     class Library:
         def __getattr__(self, function):
             called.add(function)
             return getattr(library, function)
 
     monkeypatch.undo()
-    called, library = set(), cpu._library
+    called, library, model = set(), cpu._library, build_model(name, 16, 3).train(examples > 1)
     monkeypatch.setattr(cpu, "_library", Library())
-    build_model(name, 64, 3)(torch.randn(16, 1, 2, 64)).sum().backward()
-    assert called >= {"convolve", "convolve_weight_gradient", "relu_moments", "relu_norm_backward", "project_backward"}
-    assert ("gru_backward" in called) == (name == "CLDNN")
+    model.backend = backend
+    model(torch.randn(examples, 1, 2, 16)).sum().backward()
+    assert [kernel in called for kernel in ("relu_norm_backward", "project_backward")] == [in_cpp] * 2
+    assert ("gru_backward" in called) == (name == "CLDNN" and backend != "reference")
+    assert backend != "reference" or not called
+
+
+def test_a_named_back_end_that_cannot_run_raises(name):
+    model = build_model(name, 6, 3).double()
+    model.backend = "cpu"
+    with pytest.raises(BackendError, match="float64"):
+        model(X.double())
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -139,7 +140,17 @@ def test_outputs_take_a_large_batch_in_parts(monkeypatch):
 
 
 @each_model
-@pytest.mark.parametrize("x", [examples(2, 9), examples(2)[:, 0], torch.ones(()), examples(2).cfloat()])
+@pytest.mark.parametrize(
+    "x",
+    [
+        examples(2, 9),
+        examples(2)[:, 0],
+        torch.ones(()),
+        examples(2).cfloat(),
+        torch.ones(2, 9).cfloat(),
+        torch.ones(2, 8),
+    ],
+)
 def test_a_wrong_input_gets_a_clear_error(name, x):
     with pytest.raises(RuntimeError, match=r"takes (shape \(batch, 1, 2, 8\)|a real tensor)") as caught:
         build_model(name, 8, 3).outputs(x)
@@ -195,3 +206,13 @@ def test_a_model_without_hooks_or_parameters_freezes_nothing():
     model.layer = nn.Linear(1, 1)
     model.freeze()
     assert model.is_frozen and model.n_trainable_parameters == 2
+
+
+@each_model
+def test_complex_examples_go_straight_in(name):
+    model, x = build_model(name, 8, 3).eval(), examples(3)
+    tensor = torch.complex(x[:, 0, 0], x[:, 0, 1])
+    read_only = np.frombuffer(tensor.numpy().astype(">c16").tobytes(), ">c16").reshape(3, 8)
+    for given in tensor, tensor.conj().resolve_conj().conj(), read_only, np.asfortranarray(tensor.numpy()[::-1])[::-1]:
+        assert_close([model.outputs(given), model(given)], [model(x)] * 2)
+        assert torch.equal(model.predict(given), model.predict(x))
