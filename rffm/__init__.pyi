@@ -16,11 +16,14 @@ from .errors import RffmError as RffmError
 from .models import MODELS as MODELS
 from .models import CausalPatchModel as CausalPatchModel
 from .models import ModelOutput as ModelOutput
+from .nn.model.factory import ARCHITECTURES as ARCHITECTURES
 from .objectives import OBJECTIVES as OBJECTIVES
 from .objectives import NextPatchPredictionTask as NextPatchPredictionTask
 from .objectives import Task as Task
 from .objectives import TaskOutput as TaskOutput
 from .objectives import build_task as build_task
+from .objectives.downstream import DOWNSTREAM_TASKS as DOWNSTREAM_TASKS
+from .objectives.downstream import DownstreamTask as DownstreamTask
 from .optim import OPTIMIZERS as OPTIMIZERS
 from .optim import Step as Step
 from .optim import StepResult as StepResult

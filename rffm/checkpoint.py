@@ -128,10 +128,14 @@ class Checkpoint(NamedTuple):
     def config(self) -> Config:
         return validate(self.header["config"])
 
-    def load_weights(self, task: nn.Module) -> None:
-        weights = {name.removeprefix("task."): x for name, x in self.tensors.items() if name.startswith("task.")}
+    @property
+    def checksum(self) -> int:
+        return _checksum({}, self.tensors)
+
+    def load_weights(self, module: nn.Module, prefix: str = "task.") -> None:
+        weights = {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
         try:
-            task.load_state_dict(weights)
+            module.load_state_dict(weights)
         except RuntimeError as error:
             raise RffmError(f"the checkpoint's weights do not fit the model that it describes: {error}") from error
 

@@ -1,6 +1,9 @@
 from .assessment import assess as assess
 from .classifier import Card as Card
 from .classifier import Classifier as Classifier
+from .classifier import load_classifier as load_classifier
+from .classifier import load_embedder as load_embedder
+from .classifier import save_classifier as save_classifier
 from .embedder import Embedder as Embedder
 from .embedding import embed as embed
 from .embedding import write_embeddings as write_embeddings
@@ -8,9 +11,5 @@ from .exporting import export_onnx as export_onnx
 from .exporting import export_transformers as export_transformers
 from .prediction import predict as predict
 from .prediction import write_predictions as write_predictions
-from .recipe import Recipe as Recipe
-from .storing import load_classifier as load_classifier
-from .storing import load_embedder as load_embedder
-from .storing import save_classifier as save_classifier
 from .training import finetune as finetune
 from .training import train_classifier as train_classifier

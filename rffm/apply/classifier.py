@@ -1,22 +1,28 @@
-"""A network with all that it takes to use it: its labels, its preprocessing and the rates that it knows."""
+"""A network with all that it takes to use it (labels, preprocessing, sample rates), and its file."""
 
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
+import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from rffm.apply.embedder import Embedder
 from rffm.apply.preparation import Preparation
+from rffm.checkpoint import Checkpoint, load_pretrained, open_checkpoint, read_stored, write_stored
 from rffm.config import ModelConfig, registered, validate
 from rffm.config.schema import Count, Section
 from rffm.data.encoder import Encoder
-from rffm.errors import RecordingError, listed
+from rffm.errors import RecordingError, RffmError, listed
 from rffm.models import MODELS
 from rffm.nn.layers.batch_norm import BatchNorm1d
-from rffm.nn.model import Model, build_model
+from rffm.nn.model import Model
+from rffm.nn.model.factory import ARCHITECTURES, architecture_name
 from rffm.recordings import RecordingWarning
+from rffm.runtime import Runtime
 
 RATE_TOLERANCE = 0.01
 
@@ -24,27 +30,30 @@ RATE_TOLERANCE = 0.01
 class Card(Section):
     """What a stored classifier says of itself."""
 
-    architecture: Literal["cnn", "cldnn"] | ModelConfig
+    architecture: str | ModelConfig  # a key of ARCHITECTURES, or a pretrained backbone
     input_samples: Count
     labels: tuple[str | int, ...]
     label_name: str
     remove_carrier: bool = True
     sample_rates: tuple[float, ...] = ()  # in Hz; those of the training examples, where known
+    task: str = "classification"
+    outputs: Count | None = None  # by default one for each label
 
 
 class Classifier(Model):
-    """It takes raw examples of any gain. On a pretrained backbone, `freeze()` makes it a linear probe."""
+    """Takes raw examples of any gain. On a pretrained backbone, `freeze()` makes it a linear probe."""
 
     precision = "auto"
 
     def __init__(self, card: Card, backend: str = "auto") -> None:
-        super().__init__(card.input_samples, len(card.labels))
+        super().__init__(card.input_samples, card.outputs or len(card.labels))
         self.card, self.encoder = card, Encoder(card.labels, card.label_name)
         self.front: Preparation | Embedder
         self.head: nn.Module
         if isinstance(card.architecture, str):
             self.front = Preparation(card.remove_carrier)
-            self.head = build_model(card.architecture, self.input_samples, self.n_classes)
+            self.head = ARCHITECTURES[architecture_name(card.architecture)](self.input_samples, self.n_classes)
+            self.head.backend = backend
             return
         data = {"remove_carrier": card.remove_carrier, "patches": 2}
         config = validate({"model": card.architecture, "data": data, "backend": backend})
@@ -88,7 +97,61 @@ def is_same_rate(first: float, second: float) -> bool:
 
 
 def listed_rates(rates: Sequence[float]) -> str:
-    """For a message. Commas would be lost among those of the numbers."""
+    """Return the rates as text. Commas between them would be lost among those of the numbers."""
     if len(rates) > 4:
         return f"{len(rates):,} rates from {min(rates):,.0f} to {max(rates):,.0f}"
     return " and ".join(f"{rate:,.0f}" for rate in rates)
+
+
+def save_classifier(classifier: Classifier, path: str | Path) -> None:
+    write_stored(path, classifier.state_dict(), {"classifier": classifier.card.model_dump()})
+
+
+def load_classifier(
+    path: str | Path, device: str = "auto", backend: str = "auto", precision: str = "auto"
+) -> Classifier:
+    """Return a stored classifier, in eval mode. `precision` is that of its `outputs`, predictions and evaluation."""
+    if not isinstance(model := load_model(path, device, backend, precision), Classifier):
+        raise RffmError(f"{path} is a pretraining run, and has no labels yet. Make a classifier with `rffm finetune`")
+    return model
+
+
+def load_embedder(
+    path: str | Path, window: int | None = None, device: str = "auto", backend: str = "auto", precision: str = "auto"
+) -> Embedder:
+    """Return the embedder of a run, a checkpoint or a fine-tuned classifier, by default with its training window."""
+    model = load_model(path, device, backend, precision)
+    embedder = model.front if isinstance(model, Classifier) else model
+    if not isinstance(embedder, Embedder):
+        raise RffmError(f"{path} is from `rffm train-classifier`, and has no pretrained backbone to give embeddings")
+    embedder = embedder if window is None else Embedder(embedder.model, window).eval()
+    embedder.precision = precision
+    return embedder
+
+
+def load_model(
+    path: str | Path, device: str = "auto", backend: str = "auto", precision: str = "auto"
+) -> Classifier | Embedder:
+    """Return whichever the path holds. A run or a checkpoint gives an embedder."""
+    machine = validate({"device": str(device), "backend": backend, "precision": precision})
+    header, tensors = open_checkpoint(path) if Path(path).is_dir() else read_stored(path)
+    model: Classifier | Embedder
+    if "classifier" in header:
+        model = _classifier(path, header["classifier"], tensors, backend).to(Runtime.of(machine).device)
+    elif "config" in header:
+        checkpoint = Checkpoint(header, tensors)
+        model = Embedder(load_pretrained(checkpoint, device, backend), checkpoint.config.window)
+    else:
+        raise RffmError(f"{path} is an rffm file, but neither a classifier nor a checkpoint")
+    model.precision = precision
+    return model.eval()
+
+
+def _classifier(path: str | Path, card: Any, weights: dict[str, Tensor], backend: str) -> Classifier:
+    try:
+        with torch.random.fork_rng(devices=[]):  # the first weights are drawn only to be replaced
+            classifier = Classifier(Card.model_validate(card), backend)
+        classifier.load_state_dict(weights)
+    except (ValidationError, RuntimeError) as error:
+        raise RffmError(f"{path}: its weights do not fit the classifier that it describes: {error}") from error
+    return classifier

@@ -1,98 +1,128 @@
-"""How the commands train a classifier: a set number of steps on augmented windows."""
+"""The recipe of `finetune` and `train-classifier`: what `auto` stands for, and how their batches are drawn."""
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import AdamW, Optimizer
 
-from rffm import signals
 from rffm.apply.classifier import Classifier
+from rffm.batch import PREFIX_LENGTH, LabelledBatch
+from rffm.config import Config, ModelConfig, validate
 from rffm.config.classifier import ClassifierConfig
+from rffm.config.schema import Machine
+from rffm.data.columns import ORIGIN
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.errors import ConfigError
-from rffm.nn.model import Model
-from rffm.nn.train import StandardTrainingStrategy
-from rffm.runtime import device_of, dtype_of
 
-FEWEST_STEPS, FEWEST_PASSES = 1000, 10
+FEWEST_STEPS, FEWEST_EPOCHS = 1000, 10
 BATCH_SIZES = 24, 512
-ROUNDS = 5  # the listeners hear of each as an epoch
-WARMUP_SHARE = 0.1
-LEARNING_RATES = {"backbone": 1.5e-3, "probe": 1e-2, "cnn": 2e-3, "cldnn": 3e-3}
+WARMUP_FRACTION = 0.1
+BACKBONE_RATE, PROBE_RATE = 1.5e-3, 1e-2  # learning rates. An architecture has its own
+MOST_HELD_OUT = 0.4  # of a class's windows
+CARRIER_MARGIN = 0.3  # of accuracy: by more than that, the carrier is what tells the classes apart
+SAMPLED_ROWS = 1000
 
 
-class Recipe(StandardTrainingStrategy):
-    """AdamW, with a rate that rises over a tenth of the steps and then falls to zero."""
-
-    def __init__(self, config: ClassifierConfig, classifier: Classifier, examples: int) -> None:
-        steps, size, rate = config.train.steps, config.data.batch_size, config.optimizer.learning_rate
-        if size == "auto":
-            size = min(max(examples * FEWEST_PASSES // FEWEST_STEPS, BATCH_SIZES[0]), BATCH_SIZES[1])
-        if rate == "auto":
-            name = classifier.card.architecture
-            rate = LEARNING_RATES[name if isinstance(name, str) else "probe" if classifier.is_frozen else "backbone"]
-        self.steps = max(FEWEST_STEPS, FEWEST_PASSES * examples // size) if steps == "auto" else steps
-        self.config, self._taken, self._round = config, 0, math.ceil(self.steps / ROUNDS)
-        self._device = device_of(config)
-        self._bf16 = dtype_of(config.precision, self._device) == torch.bfloat16
-        rounds = math.ceil(self.steps / self._round)
-        super().__init__(rate, rounds, batch_size=size, gpu=self._device.type == "cuda", seed=config.seed)
-
-    def __call__(self, model: Model, training: Dataset, validation: Dataset | None, le: Encoder) -> None:
-        self._taken, self._rows = 0, _endless(len(training), self.batch_size)
-        self._forward = torch.compile(model) if self.config.compile is True else model
-        try:
-            super().__call__(model.to(self._device), training, validation, le)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            problem = str(error).strip().partition("\n")[0]
-            raise ConfigError(f"compile: the model does not compile ({type(error).__name__}: {problem})") from error
-
-    def make_optimizer(self, model: Model) -> Optimizer:
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        return AdamW(parameters, self.lr, weight_decay=self.config.optimizer.weight_decay, fused=True)
-
-    def epoch_size(self, data: Dataset) -> int:
-        return self.batch_size * min(self._round, self.steps - self._taken)
-
-    def batches(self, data: Dataset, le: Encoder) -> Iterator[tuple[Tensor, Tensor]]:
-        labels = torch.from_numpy(data.labels(le))
-        for _ in range(self.epoch_size(data) // self.batch_size):
-            rows = next(self._rows)
-            yield data.signals(rows), labels[rows]
-
-    def learn(self, model: Model, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
-        done, self._taken = self._taken / self.steps, self._taken + 1
-        rising, falling = self._taken / (WARMUP_SHARE * self.steps), (1 - done) / (1 - WARMUP_SHARE)
-        optimizer.param_groups[0]["lr"] = self.lr * min(rising, 1, falling)
-        x = self._augment(x)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._bf16):
-            loss = F.cross_entropy(self._forward(x), y, label_smoothing=self.config.train.label_smoothing)
-        optimizer.zero_grad()
-        loss.backward()
-        if clip_norm := self.config.optimizer.clip_norm:
-            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip_norm, foreach=True)
-        optimizer.step()
-        return loss.detach()
-
-    def _augment(self, x: Tensor) -> Tensor:
-        samples, (count, _, _, size) = torch.complex(x[:, 0, 0], x[:, 0, 1]), x.shape
-        if self.config.data.roll:
-            shifts = torch.randint(size, (count, 1), device=x.device)
-            samples = samples.gather(1, (torch.arange(size, device=x.device) + shifts) % size)
-        seeds = torch.randint(2**53, (count,), device=x.device)
-        samples = signals.impair(samples, seeds, self.config.data.augment, causal=False)
-        return torch.stack([samples.real, samples.imag], dim=1)[:, None]
+def run_config(config: ClassifierConfig, classifier: Classifier, examples: int) -> Config:
+    """Return the settings of the run: AdamW, with a linear warm-up and then a linear decay."""
+    size, steps, rate = config.data.batch_size, config.train.steps, config.optimizer.learning_rate
+    if size == "auto":
+        size = min(max(examples * FEWEST_EPOCHS // FEWEST_STEPS, BATCH_SIZES[0]), BATCH_SIZES[1])
+    if steps == "auto":
+        steps = max(FEWEST_STEPS, FEWEST_EPOCHS * examples // size)
+    backbone = classifier.card.architecture if isinstance(classifier.card.architecture, ModelConfig) else None
+    if rate == "auto":
+        rate = (PROBE_RATE if classifier.is_frozen else BACKBONE_RATE) if backbone else classifier.head.learning_rate
+    patches = max(2, math.ceil(classifier.input_samples / (backbone or ModelConfig()).patch_size))
+    machine = config.model_dump(include=set(Machine.model_fields))
+    if config.compile == "auto" and any(isinstance(module, nn.RNNBase) for module in classifier.modules()):
+        machine["compile"] = False  # torch.compile does not trace them
+    schedule = {"steps": steps, "warmup_steps": round(WARMUP_FRACTION * steps), "decay_share": 1 - WARMUP_FRACTION}
+    return validate(
+        {
+            **machine,
+            "model": backbone or {},
+            "objective": {"name": config.task},
+            "optimizer": config.optimizer.model_dump() | {"learning_rate": rate},
+            "data": {"batch_size": size, "patches": patches},
+            "train": schedule
+            | {"micro_batch_tokens": config.train.micro_batch_tokens, "keep_checkpoints": 1, "tensorboard": False},
+        }
+    )
 
 
-def _endless(count: int, size: int) -> Iterator[Tensor]:
-    """Full batches of row numbers, from one shuffle after another."""
-    queue = torch.empty(0, dtype=torch.int64)
-    while True:
-        while len(queue) < size:
-            queue = torch.cat([queue, torch.randperm(count)])
-        batch, queue = queue[:size], queue[size:]
-        yield batch
+class BalancedBatches:
+    """Draws a class, each as often as any other, and then one of its windows."""
+
+    def __init__(self, data: Dataset, le: Encoder, targets: Tensor, config: Config) -> None:
+        self.data, self.targets, self.config = data, targets, config
+        self._rows = np.argsort(labels := data.labels(le), kind="stable")
+        _, self._firsts, self._counts = np.unique(labels[self._rows], return_index=True, return_counts=True)
+        self.positions = PREFIX_LENGTH + config.data.patches
+
+    def over(self, steps: range, device: torch.device, examples: slice) -> Generator[LabelledBatch, None, None]:
+        for step in steps:
+            generator, size = np.random.default_rng([self.config.seed, step]), self.config.data.batch_size
+            classes = generator.integers(len(self._counts), size=size)
+            rows = self._rows[self._firsts[classes] + generator.integers(self._counts[classes])][examples]
+            seeds = torch.from_numpy(generator.integers(2**53, size=size)[examples])
+            yield LabelledBatch(self.data.signals(rows), self.targets[rows], seeds, self.positions).to(device)
+
+    def digest(self) -> str:
+        """Return a hash of the targets, of where the windows lie, and of the samples of some."""
+        origins = self.data.df.filter(ORIGIN).astype(str).to_numpy(str)
+        parts = self.targets.numpy(), self._rows, origins, self.data.signals(_sampled(self.data)).numpy()
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+
+def hold_out(data: Dataset, le: Encoder, fraction: float, seed: int) -> tuple[Dataset, Dataset | None]:
+    """Return the windows to train on and those to validate on. A class that cannot spare a recording keeps it."""
+    counts = np.bincount(data.labels(le), minlength=len(le))
+    if not fraction or counts.max() < 2:
+        return data, None
+    training, validation = data.split(fraction, le.label_name, seed=seed)
+    labels = validation.labels(le)
+    needed = (np.bincount(labels, minlength=len(le)) > max(MOST_HELD_OUT, 2 * fraction) * counts)[labels]
+    if needed.all():
+        return data, None
+    return (
+        (training + validation.select(needed), validation.select(~needed)) if needed.any() else (training, validation)
+    )
+
+
+def carrier_decides(training: Dataset, validation: Dataset, le: Encoder) -> bool:
+    """Whether a nearest neighbour by the carrier frequency is far more accurate than one by all else in the spectra."""
+
+    def features(data: Dataset) -> tuple[Tensor, Tensor, np.ndarray]:
+        x = torch.complex(*data.signals(rows := _sampled(data))[:, 0].double().unbind(1))
+        carrier = (x[:, 1:] * x[:, :-1].conj()).sum(1, keepdim=True).angle()
+        x = x * torch.exp(-1j * carrier * torch.arange(x.shape[1]))
+        spectra = torch.fft.fft(torch.stack([x, x.abs(), x**2, x**4], 1)).abs()
+        spectra = nn.functional.normalize(spectra, dim=-1, eps=1e-300).square().sort(descending=True).values
+        ranks = torch.logspace(0, math.log2(x.shape[1]), 16, base=2).long().clamp_max(x.shape[1]) - 1
+        shape = (spectra[..., ranks] + 1e-6).log().flatten(1)
+        return torch.cat([carrier.cos(), carrier.sin()], 1), shape, data.labels(le)[rows]
+
+    (*known, labels), (*asked, truth) = features(training), features(validation)
+    by_carrier, by_shape = (
+        np.mean(labels[torch.cdist(x, y).argmin(1).numpy()] == truth) for x, y in zip(asked, known, strict=True)
+    )
+    return bool(by_carrier > by_shape + CARRIER_MARGIN)
+
+
+def saved_bytes(classifier: Classifier) -> int:
+    """Return what one window's forward pass keeps for backward."""
+    sizes: list[int] = []
+    with (
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: None),
+    ):
+        classifier.eval()(torch.ones(16, 1, 2, classifier.input_samples))
+    return (sum(sizes) - sum(x.nbytes for x in classifier.parameters())) // 16
+
+
+def _sampled(data: Dataset) -> np.ndarray:
+    return np.linspace(0, len(data) - 1, min(len(data), SAMPLED_ROWS)).astype(np.int64)

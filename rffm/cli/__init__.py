@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from rffm.cli.classify import evaluate, finetune, train_classifier
+from rffm.cli.classify import SETTINGS, evaluate, finetune, train_classifier
 from rffm.cli.inspect import inspect
 from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, plain_warnings, run_plugins
 from rffm.cli.replay import replay
@@ -60,7 +60,7 @@ def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
 
 
 for command in report, replay, finetune, train_classifier, evaluate, predict, embed, export, inspect, synth:
-    app.command()(command)
+    app.command(epilog=SETTINGS if command in (finetune, train_classifier) else None)(command)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from rffm.cli.options import (
     Overrides,
     Plugins,
     SampleRate,
+    on_all_ranks,
     printable,
     run_plugins,
 )
@@ -21,32 +22,53 @@ Labelled = Annotated[
     Path, typer.Argument(metavar="LABELLED", help="A folder of class folders, annotated SigMF, or a RadioML file.")
 ]
 NewModel = Annotated[Path, typer.Option(metavar="MODEL", help="A new file for the classifier.")]
+SETTINGS = """\b
+Settings for --set, with their defaults:
+  train.steps=auto  train.label_smoothing=0.1  train.micro_batch_tokens=auto
+  data.window=auto  data.batch_size=auto  data.validation_share=0.1
+  data.labels=auto  data.remove_carrier=auto  data.roll=true  data.augment.*
+  optimizer.learning_rate=auto  optimizer.weight_decay=0.05  optimizer.clip_norm=1
+  model.freeze=false  task=classification  seed=0
+  device=auto  precision=auto  backend=auto  compile=auto"""
 
 
 def finetune(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A pretraining run, or one of its checkpoints.")],
     labelled: Labelled,
     out: NewModel,
+    datatype: Datatype = None,
+    sample_rate: SampleRate = None,
     overrides: Overrides = None,
     plugins: Plugins = None,
 ) -> None:
     """Make a classifier from a pretrained model."""
-    from rffm.apply import finetune
+    with on_all_ranks():
+        from rffm.apply import finetune
 
-    run_plugins(plugins)
-    finetune(run, labelled, out, overrides or [])
+        run_plugins(plugins)
+        finetune(run, labelled, out, _settings(overrides, datatype, sample_rate))
 
 
 def train_classifier(
-    architecture: Annotated[Literal["cnn", "cldnn"], typer.Argument(metavar="NETWORK", case_sensitive=False)],
+    architecture: Annotated[str, typer.Argument(metavar="NETWORK", help="cnn, cldnn, or one that a plug-in adds.")],
     labelled: Labelled,
     out: NewModel,
+    datatype: Datatype = None,
+    sample_rate: SampleRate = None,
     overrides: Overrides = None,
+    plugins: Plugins = None,
 ) -> None:
     """Train a convolutional classifier from scratch."""
-    from rffm.apply import train_classifier
+    with on_all_ranks():
+        from rffm.apply import train_classifier
 
-    train_classifier(architecture, labelled, out, overrides or [])
+        run_plugins(plugins)
+        train_classifier(architecture, labelled, out, _settings(overrides, datatype, sample_rate))
+
+
+def _settings(overrides: list[str] | None, datatype: str | None, sample_rate: float | None) -> list[str]:
+    given = {"data.datatype": datatype, "data.sample_rate": sample_rate}
+    return [*(overrides or []), *(f"{key}={value}" for key, value in given.items() if value is not None)]
 
 
 def evaluate(

@@ -95,8 +95,8 @@ def export(
 ) -> None:
     """Write a model as ONNX, or a backbone for transformers."""
     from rffm.apply import Classifier, Embedder, export_onnx, export_transformers, load_embedder
+    from rffm.apply.classifier import load_model
     from rffm.apply.outputs import beside
-    from rffm.apply.storing import load_model
 
     run_plugins(plugins)
     loaded = load_embedder(model, device="cpu") if encoder else load_model(model, "cpu")

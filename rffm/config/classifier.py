@@ -35,9 +35,11 @@ class ClassifierDataConfig(Section):
 class ClassifierTrainConfig(Section):
     steps: Count | Auto = "auto"
     label_smoothing: UnderOne = 0.1
+    micro_batch_tokens: Count | Auto = "auto"
 
 
 class ClassifierConfig(Machine):
+    task: str = "classification"
     model: ClassifierModelConfig = ClassifierModelConfig()
     optimizer: ClassifierOptimizerConfig = ClassifierOptimizerConfig()
     data: ClassifierDataConfig = ClassifierDataConfig()

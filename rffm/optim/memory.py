@@ -102,7 +102,7 @@ def _bytes_on_gpu(task: nn.Module, runtime: Runtime, recompute: bool, spare_memo
         layers = len(backbone.layers)
         stored = kept + layers * 2 * itemsize * width if recompute else layers * kept
         # One layer's temporaries, in backward and again in validation, which cannot use a CUDA graph's memory.
-        per_token += getattr(task, "passes", 1) * (stored + 2 * unfused)
+        per_token += stored + 2 * unfused
     return fixed, max(1, FRAGMENTATION * per_token)
 
 
@@ -112,7 +112,7 @@ def _bytes_on_cpu(task: nn.Module, runtime: Runtime) -> int:
     per_token = _matrix_sides(task, without=set()) * (8 if runtime.backend == "reference" else itemsize)
     if model.recompute:
         per_token = 2 * per_token // model.layers + 2 * model.layers * model.width * itemsize
-    return max(1, getattr(task, "bytes_per_token", 0) + getattr(task, "passes", 1) * per_token)
+    return max(1, getattr(task, "bytes_per_token", 0) or per_token)
 
 
 def _matrix_sides(task: nn.Module, without: set[nn.Parameter]) -> int:

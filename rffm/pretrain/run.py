@@ -78,9 +78,10 @@ class Run:
         path: Path | None,
         quiet: bool,
         validator: Validator | None = None,
+        advice: str = LESS_MEMORY,
     ) -> None:
         self.trainer, self.training, self.data, self.path, self.validator = trainer, training, data, path, validator
-        self.train, self.ranks = trainer.config.train, trainer.ranks
+        self.train, self.ranks, self.advice = trainer.config.train, trainer.ranks, advice
         self.display, self.signals = Display(self.train.steps, quiet=quiet or self.ranks.rank > 0), Signals()
         self.checkpoints: CheckpointManager | None = None  # only rank 0 has one
 
@@ -91,7 +92,7 @@ class Run:
         with contextlib.closing(self.signals), self.display, contextlib.ExitStack() as cleanup:
             self._start(header, allow, cleanup)
             try:
-                with self.ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
+                with self.ranks.failing_together(), out_of_memory_named(self.advice):
                     self._loop()
             except (Exception, Interrupted) as error:
                 self._read(self.trainer.submitted, None)  # if a queued step has failed, that came first

@@ -28,6 +28,7 @@ class Model(nn.Module):
 
     precision = "float32"  # of `outputs`, `predict` and evaluation: float32, bf16, or auto (bf16 on a GPU that has it)
     backend = "auto"  # of the layers of CNN and CLDNN: auto, cpu, triton or reference
+    learning_rate = 2e-3  # the peak that `train-classifier` takes by default
 
     def __init__(self, input_samples: int, n_classes: int) -> None:
         super().__init__()

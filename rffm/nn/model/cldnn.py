@@ -13,6 +13,8 @@ class CLDNN(Model):
     depend on the gain.
     """
 
+    learning_rate = 3e-3
+
     def __init__(self, input_samples: int, n_classes: int) -> None:
         super().__init__(input_samples, n_classes)
         self.GRU_n_layers, self.GRU_n_directions, self.GRU_hidden_size = 1, 1, self.n_classes

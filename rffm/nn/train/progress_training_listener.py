@@ -12,7 +12,7 @@ class ProgressTrainingListener(PrintingTrainingListener):
 
     def on_batch_completed(self, examples: int, total: int, epoch: int) -> None:
         if self._display is None:
-            self._display = Display(total, f"{self.period} {epoch}: example")
+            self._display = Display(total, f"epoch {epoch}: example")
             self._display.start()
         self._display.show(examples)
 

@@ -4,12 +4,13 @@ import torch
 from torch.testing import assert_close
 
 import rffm
-from rffm.apply import Recipe, assess, finetune, load_classifier, train_classifier
+from rffm.apply import assess, finetune, load_classifier, train_classifier
 from rffm.data import Dataset, Encoder, load_labelled
 from rffm.nn.eval import compute_accuracy
 from rffm.nn.train import build_trainer
 from rffm.recordings import RecordingWarning
 from tests.package.apply.signals import QUICK, SHAPES, WINDOW, signal, write, write_classes
+from tests.package.runs import before_step
 
 
 def test_a_stored_classifier_knows_new_recordings(stored, tmp_path):
@@ -54,15 +55,15 @@ def test_classes_that_differ_by_their_carrier_alone_keep_it(run, tmp_path, capsy
         for number in range(10):
             write(tmp_path / str(carrier) / f"{number}.cf32", signal("tone", 8 * WINDOW, generator, carrier))
     classifier = finetune(run, tmp_path, overrides=QUICK)
-    assert "keeping the one with the carrier left in" in capsys.readouterr().out
+    assert "carrier     left in" in capsys.readouterr().out
     assert assess(classifier, tmp_path).accuracy > 0.95
 
 
-def test_a_class_of_one_recording_is_split_in_time_and_in_the_end_all_is_used(run, tmp_path, capsys):
+def test_a_class_of_one_recording_is_split_in_time(run, tmp_path, capsys):
     write_classes(tmp_path, np.random.default_rng(0), files=1)
     with pytest.warns(RecordingWarning, match="too few recordings"):
         classifier = finetune(run, tmp_path, overrides=QUICK)
-    assert "trained again on all windows" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("finished") == 1
     assert assess(classifier, tmp_path).accuracy == 1
 
 
@@ -73,9 +74,9 @@ def test_one_window_of_each_class_is_enough_and_need_not_fill_its_patches(run, t
     assert (classifier.input_samples, assess(classifier, tmp_path).accuracy) == (37, 1)
 
 
-def test_a_file_that_appears_during_training_is_kept(run, labelled, tmp_path, monkeypatch):
-    monkeypatch.setattr(Recipe, "__call__", lambda *_: (tmp_path / "model.safetensors").write_text("another job's"))
-    with pytest.warns(UserWarning, match=r"goes to .*model-2\.safetensors"):
+def test_a_file_that_appears_during_training_is_kept(run, labelled, tmp_path):
+    appears = before_step(2, lambda _: (tmp_path / "model.safetensors").write_text("another job's"))
+    with appears, pytest.warns(UserWarning, match=r"goes to .*model-2\.safetensors"):
         classifier = finetune(run, labelled, tmp_path / "model.safetensors", QUICK, quiet=True)
     assert (tmp_path / "model.safetensors").read_text() == "another job's"
     assert load_classifier(tmp_path / "model-2.safetensors").card == classifier.card
