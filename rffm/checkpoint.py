@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import re
 import zlib
 from collections import Counter
@@ -55,6 +56,15 @@ def read_header(path: str | Path) -> dict[str, Any]:
     """Return the header alone, without verifying the checksum."""
     with _opened(path) as (header, _):
         return _upgraded(header)
+
+
+def is_stored(path: str | os.PathLike[str]) -> bool:
+    """Whether a file of this format is there."""
+    with contextlib.suppress(OSError, SafetensorError):
+        if Path(path).is_file():
+            with safe_open(path, "pt") as file:
+                return "rffm" in (file.metadata() or {})
+    return False
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A network with all that it takes to use it (labels, preprocessing, sample rates), and its file."""
 
 import math
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,14 +13,23 @@ from torch import Tensor, nn
 
 from rffm.apply.embedder import Embedder
 from rffm.apply.preparation import Preparation
-from rffm.checkpoint import Checkpoint, load_pretrained, open_checkpoint, read_stored, write_stored
+from rffm.checkpoint import (
+    Checkpoint,
+    is_stored,
+    load_pretrained,
+    open_checkpoint,
+    read_header,
+    read_stored,
+    write_stored,
+)
 from rffm.config import ModelConfig, registered, validate
 from rffm.config.schema import Count, Section
 from rffm.data.encoder import Encoder
-from rffm.errors import RecordingError, RffmError, listed
+from rffm.errors import RecordingError, RffmError, WeightsError, listed
 from rffm.models import MODELS
 from rffm.nn.layers.batch_norm import BatchNorm1d
 from rffm.nn.model import Model
+from rffm.nn.model.base import File
 from rffm.nn.model.factory import ARCHITECTURES, architecture_name
 from rffm.recordings import RecordingWarning
 from rffm.runtime import Runtime
@@ -48,6 +58,7 @@ class Classifier(Model):
     def __init__(self, card: Card, backend: str = "auto") -> None:
         super().__init__(card.input_samples, card.outputs or len(card.labels))
         self.card, self.encoder = card, Encoder(card.labels, card.label_name)
+        self.trained_on = torch.empty(0, dtype=torch.int64)  # a hash of each training recording's content
         self.front: Preparation | Embedder
         self.head: nn.Module
         if isinstance(card.architecture, str):
@@ -65,6 +76,25 @@ class Classifier(Model):
     def forward(self, x: Tensor) -> Tensor:
         x = self._expect_examples(x)
         return self.head(self.front(x))
+
+    def save(self, path: File | None = None) -> None:
+        """Store all of the classifier in a `.safetensors` file or over a stored one, and else its bare weights."""
+        if isinstance(path, str | os.PathLike) and (Path(path).suffix == ".safetensors" or is_stored(path)):
+            return save_classifier(self, Path(path).resolve())
+        super().save(path)
+
+    def load(self, path: File | None = None, map_location: Any = "cpu") -> None:
+        """Take the weights that `save` wrote, in either form."""
+        if not (isinstance(path, str | os.PathLike) and is_stored(path)):
+            return super().load(path, map_location)
+        if (other := load_classifier(Path(path), "cpu")).card != self.card:
+            raise WeightsError(f"{path} is another classifier. Open it with rffm.apply.load_classifier")
+        self.load_state_dict(other.state_dict())
+        self.trained_on = other.trained_on
+
+    def expect_classes(self) -> None:
+        if self.card.task != "classification":
+            raise RffmError(f"this model's task is {self.card.task}, so it gives no classes. Call its `outputs`")
 
     def check_rates(self, rates: Mapping[Any, float | None]) -> None:
         """Refuse a file whose sample rate is none of those that it was trained on, and warn of unknown ones."""
@@ -104,7 +134,11 @@ def listed_rates(rates: Sequence[float]) -> str:
 
 
 def save_classifier(classifier: Classifier, path: str | Path) -> None:
-    write_stored(path, classifier.state_dict(), {"classifier": classifier.card.model_dump()})
+    """Write the card and the weights. It replaces another classifier, but never a checkpoint."""
+    if is_stored(path) and "classifier" not in read_header(path):
+        raise WeightsError(f"{path} is a checkpoint, which a classifier must not replace. Choose another name")
+    tensors = classifier.state_dict() | {"trained_on": classifier.trained_on}
+    write_stored(path, tensors, {"classifier": classifier.card.model_dump()})
 
 
 def load_classifier(
@@ -151,6 +185,7 @@ def _classifier(path: str | Path, card: Any, weights: dict[str, Tensor], backend
     try:
         with torch.random.fork_rng(devices=[]):  # the first weights are drawn only to be replaced
             classifier = Classifier(Card.model_validate(card), backend)
+        classifier.trained_on = weights.pop("trained_on", classifier.trained_on).clone()
         classifier.load_state_dict(weights)
     except (ValidationError, RuntimeError) as error:
         raise RffmError(f"{path}: its weights do not fit the classifier that it describes: {error}") from error

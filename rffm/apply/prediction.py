@@ -63,6 +63,7 @@ def write_predictions(
 
 
 def _predictions(classifier: Classifier, scan: Scan, any_rate: bool) -> Iterator[Prediction]:
+    classifier.expect_classes()
     if not any_rate:
         classifier.check_rates({recording: recording.sample_rate for recording in scan.recordings})
     for windows, logits in scan:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 from rffm.apply.assessment import as_text
@@ -17,7 +18,7 @@ from rffm.apply.recipe import BalancedBatches, carrier_decides, hold_out, run_co
 from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import registered
 from rffm.config.classifier import ClassifierConfig, classifier_config
-from rffm.data.columns import SAMPLE_RATE
+from rffm.data.columns import FILE, RECORDING, SAMPLE_RATE
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.data.labelled import WINDOW, load_labelled
@@ -77,6 +78,7 @@ def _train(
         data, le = labelled if isinstance(labelled, tuple) else _load(labelled, start, config)
         training, validation = hold_out(data, le, config.data.validation_share, config.seed)
         classifier = _build(start, _card(start, training, validation, le, config), config)
+        classifier.trained_on = _recordings(training)
         settings, task = run_config(config, classifier, len(training)), kind(classifier, config)
         batches = BalancedBatches(training, le, kind.targets(training, le), settings)
         if isinstance(start, str):  # backward holds gradients of about twice that size too
@@ -144,6 +146,12 @@ def _build(start: Start, card: Card, config: ClassifierConfig) -> Classifier:
     if config.model.freeze:
         classifier.freeze()
     return classifier
+
+
+def _recordings(data: Dataset) -> torch.Tensor:
+    """Return the content hashes of the recordings that the rows are from, where they are from files."""
+    known = data.df.dropna(subset=FILE)[RECORDING] if {FILE, RECORDING} <= set(data.columns) else []
+    return torch.tensor(pd.to_numeric(pd.Series(known), errors="coerce").dropna().unique().astype("int64"))
 
 
 def _digest(start: Start, card: Card, config: ClassifierConfig, batches: BalancedBatches) -> str:

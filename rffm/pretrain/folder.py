@@ -17,10 +17,10 @@ import yaml
 from rffm.checkpoint import FORMAT_1, Checkpoint, checkpoints, intact, read_header, step_of, warn_skipped
 from rffm.config import Config
 from rffm.config.loading import load_written
-from rffm.errors import ConfigError, DamagedError, RffmError
+from rffm.errors import ConfigError, DamagedError, RffmError, listed
 from rffm.files import PARTIAL, atomically, sync, unused
 from rffm.pretrain.identity import Data, changed_settings, refuse_changes
-from rffm.pretrain.metrics import METRICS
+from rffm.pretrain.metrics import METRICS, read_metrics
 from rffm.pretrain.trainer import last_before_decay, same_decay_until
 
 SETTINGS, FILES, LOCK = "config.yaml", "data.json", ".lock"
@@ -65,7 +65,14 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
     paths, damaged = checkpoints(run), dict[Path, DamagedError]()
     found = intact(paths, damaged.__setitem__)
     start = next(found, None)
-    _check_same_run(run, start, config, data, allow)
+    changed = _check_same_run(run, start, config, data, allow).keys() - {"train.keep_checkpoints"}
+    if changed and start and start.step == config.train.steps:
+        finished = f"the run in {run} is finished, so the change of {listed(sorted(changed))} would train nothing"
+        raise ConfigError(f"{finished}. Raise train.steps above {start.step:,}, or choose another folder")
+    logged = max((row["step"] for row in read_metrics(run)), default=0) if _has_rows(run) else 0
+    if logged >= min(config.train.checkpoint_every, config.train.steps) and not (run / "checkpoints").exists():
+        gone = f"{run} has trained to step {logged:,}, and its checkpoints folder is gone"
+        raise RffmError(f"{gone}. Put that back to resume, or choose another folder to start again")
     earlier, earlier_step = (start.config, start.step) if start else (None, 0)
     if start and config.train.steps < start.config.train.steps and not _leads_to(start, config):
         ends = f"train.steps: the run in {run} is at step {start.step:,} of {start.config.train.steps:,}"
@@ -83,6 +90,9 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
     if earlier and earlier.train != config.train:
         ended = step == earlier.train.steps < config.train.steps  # with no decay, it goes on from its last checkpoint
         _keep_ending(run, earlier, [x for x in paths if x not in damaged and step_of(x) >= step + (not ended)], step)
+    elif logged > step + config.train.checkpoint_every or (logged and not step):  # further back than after a kill
+        _keep_copy(run / METRICS, run / "earlier" / f"metrics-to-step-{logged}.jsonl")
+    (run / "checkpoints").mkdir(exist_ok=True)
     for place in ".", "checkpoints", "earlier/**", "failures/*":
         for leftover in list(run.glob(f"{place}/.*{PARTIAL}")):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -120,7 +130,10 @@ def _has_rows(run: Path) -> bool:
     return (run / METRICS).exists() and (run / METRICS).stat().st_size > 0
 
 
-def _check_same_run(run: Path, newest: Checkpoint | None, config: Config, data: Data, allow: Collection[str]) -> None:
+def _check_same_run(
+    run: Path, newest: Checkpoint | None, config: Config, data: Data, allow: Collection[str]
+) -> dict[str, str]:
+    """Return the allowed changes, and refuse any other."""
     has_settings, has_metrics, has_rows = (run / SETTINGS).exists(), (run / METRICS).exists(), _has_rows(run)
     try:
         noted = Data(**json.loads((run / FILES).read_bytes()))
@@ -132,18 +145,19 @@ def _check_same_run(run: Path, newest: Checkpoint | None, config: Config, data: 
         old, digest = newest.config, newest.header.get("data")
     elif has_settings and has_metrics:
         if not has_rows and not checkpoints(run):
-            return  # that run never took a step
+            return {}  # that run never took a step
         old, digest = load_written(run / SETTINGS), noted and noted.digest
     elif has_settings or has_rows or checkpoints(run):
         raise RffmError(f"{run} already holds a run or a {SETTINGS} that cannot be resumed; choose another folder")
     else:
-        return
+        return {}
     changes = changed_settings(old, config)
     if digest not in (None, data.digest):
         changes["data"] = data.since(noted.files) if noted else "other recordings"
     if (keep := config.train.keep_checkpoints) < min(old.train.keep_checkpoints, len(checkpoints(run))):
         changes["train.keep_checkpoints"] = f"was {old.train.keep_checkpoints}, and is now {keep}, which deletes some"
     refuse_changes(run, changes, allow)
+    return changes
 
 
 def _keep_ending(run: Path, config: Config, ending: list[Path], step: int) -> None:
@@ -152,10 +166,7 @@ def _keep_ending(run: Path, config: Config, ending: list[Path], step: int) -> No
         return
     folder = run / "earlier" / f"steps-{config.train.steps}"
     for path in [*run.glob(METRICS), *ending]:
-        kept = folder / path.relative_to(run)
-        if not (kept.exists() and filecmp.cmp(path, kept, shallow=False)):
-            with atomically(unused(kept.parent, kept.stem, kept.suffix)) as partial:
-                shutil.copyfile(path, partial)
+        _keep_copy(path, folder / path.relative_to(run))
     write_settings(folder, config)
     for path in folder.parent, run:
         sync(path)
@@ -163,3 +174,9 @@ def _keep_ending(run: Path, config: Config, ending: list[Path], step: int) -> No
         if step_of(path) > step:
             path.unlink()
     log.warning("The end of the run of %s steps is kept in %s", f"{config.train.steps:,}", folder)
+
+
+def _keep_copy(path: Path, kept: Path) -> None:
+    if not (kept.exists() and filecmp.cmp(path, kept, shallow=False)):
+        with atomically(unused(kept.parent, kept.stem, kept.suffix)) as partial:
+            shutil.copyfile(path, partial)

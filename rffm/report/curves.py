@@ -25,14 +25,22 @@ NUMBERS = (float, int)
 
 
 def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    """From the rows of `metrics.jsonl`, the steps and values (2, N) of each key that is drawn and has any."""
+    """Return the steps and values (2, N) of each key of `metrics.jsonl` that is drawn.
+
+    A NaN stands where the validation windows changed, so that no line joins losses that do not compare.
+    """
     points = {key: array("d") for key in (*LOSSES, *BASELINES, *SMALL)}
+    held_out = None
     for row in rows:
+        before, held_out = held_out, row.get("validation_set", held_out)
+        if before not in (None, held_out):
+            for key in "validation_loss", *BASELINES:
+                points[key].extend([row["step"], math.nan])
         for key, found in points.items():
             if isinstance(value := row.get(key), NUMBERS) and math.isfinite(value):
                 found.append(row["step"])
                 found.append(value)
-    return {key: np.array(found).reshape(-1, 2).T for key, found in points.items() if found}
+    return {key: np.array(found).reshape(-1, 2).T for key, found in points.items() if np.isfinite(found[1::2]).any()}
 
 
 def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
@@ -44,10 +52,10 @@ def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
         if key in curves:
             _plot(axes["loss"], curves[key], **style)
     for key, style in BASELINES.items():
-        if key in curves:  # level from step 0 on, unless the validation windows have changed
-            steps, values = curves[key]
-            changes = np.append(np.diff(values) != 0, True)
-            axes["loss"].step([0, *steps[changes]], [values[0], *values[changes]], **style)
+        if key in curves:  # a level for each set of validation windows
+            steps, values = curves[key][:, np.isfinite(curves[key][1])]
+            last = np.append(np.diff(values) != 0, True)
+            axes["loss"].hlines(values[last], [0, *steps[last][:-1]], steps[last], **style)
     if "loss" in curves and 0 < 3 * (first := curves["loss"][1, 0]) < axes["loss"].get_ylim()[1]:
         axes["loss"].set_ylim(0, 3 * first)  # a divergence would flatten all that came before it
     axes["loss"].set(xlabel="Step", ylabel="Loss")

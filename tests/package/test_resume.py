@@ -12,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,6 +24,7 @@ from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint, read_
 from rffm.errors import DamagedError, Interrupted
 from rffm.files import PARTIAL
 from rffm.pretrain import pretrain, validation
+from rffm.report.curves import curves_of
 from tests.package.runs import PATIENCE, Trap, assert_same_end, before_step, rows, short, write_recordings
 
 
@@ -282,6 +284,33 @@ def test_other_data_is_refused_and_moved_data_is_not(kind, tmp_path):
     with pytest.raises(rffm.ConfigError, match=r"adding --allow data\.remove_carrier$"):
         pretrain(short(data__remove_carrier=False), run, data, quiet=True, allow="data")
     assert pretrain(short(), run, moved, quiet=True).checkpoint.exists()
+
+
+def test_a_finished_run_refuses_changes_that_would_train_nothing_and_shows_no_stale_loss(tmp_path):
+    run, data = tmp_path / "run", write_recordings(tmp_path / "data")
+    for batches in 1, 2:
+        pretrain(short(train__validation_batches=batches), run, data, quiet=True)
+    assert [row["step"] for row in rows(run, "validation_loss")] == [5, 10, 10]
+    (data / "3.cu8").unlink()
+    before = contents(run)
+    with pytest.raises(rffm.ConfigError, match=r"finished, so the change of data would train nothing.*train\.steps"):
+        pretrain(short(), run, data, quiet=True, allow="data")
+    assert contents(run) == before
+    pretrain(short(train__steps=15), run, data, quiet=True, allow="data")
+    steps, values = curves_of(rows(run, "step"))["validation_loss"]
+    assert steps[np.isnan(values)].tolist() == [10]  # a gap in the line
+
+
+def test_missing_checkpoints_cost_no_metrics(tmp_path, unbroken):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (run / "checkpoints").rename(tmp_path / "moved")
+    before = contents(run)
+    with pytest.raises(rffm.RffmError, match="trained to step 10, and its checkpoints folder is gone"):
+        pretrain(short(), run, quiet=True)
+    assert contents(run) == before
+    (run / "checkpoints").mkdir()
+    stop(short(), run, at=2)
+    assert (run / "earlier" / "metrics-to-step-10.jsonl").read_bytes() == before[run / "metrics.jsonl"]
 
 
 def test_a_recording_that_fails_stops_the_run_with_a_checkpoint(tmp_path, monkeypatch, unbroken):

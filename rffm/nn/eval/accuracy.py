@@ -1,4 +1,4 @@
-"""Accuracy, as a share from 0 to 1. Each call runs the model: `evaluate` gives them all from one pass."""
+"""Accuracy, as a fraction from 0 to 1. Each call runs the model: `evaluate` gives them all from one pass."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def compute_accuracy(
 def compute_topk_accuracy(
     model: Model, data: Dataset, le: Encoder, k: int, batch_size: int = 512, mask: Mask | None = None
 ) -> float:
-    """The share of examples whose class is among the `k` largest outputs."""
+    """Return the fraction of examples whose class is among the `k` largest outputs."""
     check_k(k, le)  # before the long part
     return evaluate(model, data, le, batch_size, mask).top_k(k)
 

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from rffm.data.columns import RAILS, column_of
+from rffm.data.columns import FILE, RAILS, column_of
 from rffm.data.dataset import Dataset, Mask
 from rffm.data.encoder import Encoder
 from rffm.errors import ArgumentError, NonFiniteError, check_count
@@ -32,6 +32,32 @@ class Evaluation:
         return self.top_k(1)
 
     @property
+    def mean_accuracy(self) -> float:
+        """The mean recall of the classes that have examples. A large class cannot hide the others' errors in it."""
+        return float(self.classes["recall"].mean())
+
+    @property
+    def classes(self) -> pd.DataFrame:
+        """Each class's "precision", "recall" and "count". Where there is nothing to divide by, it is NaN."""
+        counts = pd.DataFrame(self.counts, self.le.labels, self.le.labels)
+        right, count = np.diag(counts), counts.sum(axis=1)
+        return pd.DataFrame({"precision": right / counts.sum(), "recall": right / count, "count": count})
+
+    @property
+    def recordings(self) -> pd.DataFrame:
+        """For each file and class: the "accuracy" and "count" of its windows, and whether their "vote" is right."""
+        keys = [column_of(self.df, FILE).to_numpy(), self.labels]
+        votes = pd.crosstab(keys, self.predictions)
+        files, labels = (votes.index.get_level_values(level) for level in range(2))
+        accuracy = pd.Series(self.ranks == 0).groupby(keys).mean().to_numpy()
+        columns = {
+            "accuracy": accuracy,
+            "count": votes.sum(axis=1).to_numpy(),
+            "vote": votes.idxmax(axis=1).to_numpy() == labels,
+        }
+        return pd.DataFrame({"file": files, "label": self.le.decode(labels.to_numpy()), **columns})
+
+    @property
     def loss(self) -> float:
         """The mean cross-entropy."""
         return float(self.losses.mean(dtype=np.float64))
@@ -49,18 +75,20 @@ class Evaluation:
         return counts / counts.sum(1, keepdims=True).clip(1)
 
     def top_k(self, k: int) -> float:
-        """The share of examples whose class is among the `k` largest outputs. Of equal ones, the first is larger."""
+        """Return the fraction of examples whose class is among the `k` largest outputs. A tie goes to the first."""
         check_k(k, self.le)
         return float((self.ranks < k).mean())
 
     def by(self, column: str, sort: bool = True) -> pd.DataFrame:
-        """The "accuracy" and "count" for each value in the column, NaN included. The values are the index."""
+        """Return the "accuracy" and "count" for each value in the column, NaN included. The values are the index."""
         right = pd.Series(self.ranks == 0, self.df.index)
         groups = right.groupby(column_of(self.df, column), sort=sort, dropna=False, observed=True)
         return pd.DataFrame({"accuracy": groups.mean(), "count": groups.size()})
 
     def __repr__(self) -> str:
-        return f"Evaluation(accuracy {self.accuracy:.4f}, loss {self.loss:.4f}, {len(self.labels):,} examples)"
+        return (
+            f"Evaluation({self.mean_accuracy:.1%} over classes, {self.accuracy:.1%} of {len(self.labels):,} examples)"
+        )
 
 
 def evaluate(

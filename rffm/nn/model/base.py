@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rffm.checkpoint import is_stored
 from rffm.errors import InputError, NonFiniteError, RffmError, WeightsError, WeightsNotFoundError, check_count
 from rffm.files import atomically
 from rffm.nn.inference import examples_at_once, infer
@@ -158,6 +159,8 @@ def save_weights(module: nn.Module, file: File) -> None:
     path = Path(os.path.realpath(file))
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110
         raise WeightsError(f"{file} could not be written: it is not a regular file")
+    if is_stored(path):
+        raise WeightsError(f"{file} holds a classifier or a checkpoint, which bare weights must not replace")
     try:
         with atomically(path) as partial, partial.open("wb") as stream:
             torch.save(module.state_dict(), stream)

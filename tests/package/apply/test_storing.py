@@ -1,10 +1,12 @@
+import shutil
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import rffm
 from rffm.apply import load_classifier, load_embedder
-from rffm.checkpoint import read_stored, write_stored
+from rffm.checkpoint import checkpoints, read_stored, write_stored
 from tests.support import ROOT
 
 FIRST = ROOT / "tests" / "fixtures" / "classifier-1.safetensors"  # users have such files, so it is never made again
@@ -36,3 +38,18 @@ def test_weights_that_do_not_fit_their_card_are_refused(tmp_path):
     write_stored(tmp_path / "model", weights, {"classifier": header["classifier"] | {"labels": ["a", "b"]}})
     with pytest.raises(rffm.RffmError, match="do not fit the classifier"):
         load_classifier(tmp_path / "model")
+
+
+def test_saving_over_a_stored_file_loses_nothing(run, tmp_path):
+    path, checkpoint = shutil.copy(FIRST, tmp_path / "model"), shutil.copy(checkpoints(run)[-1], tmp_path)
+    classifier = load_classifier(path)
+    classifier.head[1].bias.data += 1
+    for name in "model", "new.safetensors", "weights.pt":
+        classifier.save(tmp_path / name)
+        (other := load_classifier(FIRST)).load(tmp_path / name)
+        assert_close(other.state_dict(), classifier.state_dict())
+    assert load_classifier(path).card == classifier.card
+    assert torch.load(tmp_path / "weights.pt").keys() == classifier.state_dict().keys()
+    for model, target in (classifier.front, path), (classifier.front, checkpoint), (classifier, checkpoint):
+        with pytest.raises(rffm.RffmError, match="must not replace"):
+            model.save(target)

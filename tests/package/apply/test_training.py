@@ -1,16 +1,33 @@
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal as signal_numbers
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
 import rffm
 from rffm.apply import assess, finetune, load_classifier, train_classifier
+from rffm.apply.assessment import as_json, as_text
+from rffm.apply.recipe import BalancedBatches
+from rffm.cli import app
+from rffm.config.classifier import ClassifierConfig
+from rffm.config.loading import _keys
 from rffm.data import Dataset, Encoder, load_labelled
-from rffm.nn.eval import compute_accuracy
+from rffm.errors import Interrupted
+from rffm.nn.eval import Evaluation, compute_accuracy
 from rffm.nn.train import build_trainer
+from rffm.objectives.downstream import Classification
 from rffm.recordings import RecordingWarning
 from tests.package.apply.signals import QUICK, SHAPES, WINDOW, signal, write, write_classes
 from tests.package.runs import before_step
+from tests.support import toy_config
 
 
 def test_a_stored_classifier_knows_new_recordings(stored, tmp_path):
@@ -72,6 +89,71 @@ def test_one_window_of_each_class_is_enough_and_need_not_fill_its_patches(run, t
         write(tmp_path / name / "a.cf32", signal(name, 37, np.random.default_rng(0)))
     classifier = finetune(run, tmp_path, overrides=QUICK, quiet=True)
     assert (classifier.input_samples, assess(classifier, tmp_path).accuracy) == (37, 1)
+
+
+@pytest.mark.parametrize("by", [signal_numbers.SIGINT, signal_numbers.SIGTERM])
+def test_a_signal_saves_and_the_same_call_ends_with_the_same_bits(by, run, labelled, stored, tmp_path, capsys):
+    for overrides in [*QUICK, "seed=1"], QUICK:
+        with before_step(25, lambda _: os.kill(os.getpid(), by)), pytest.raises(Interrupted):
+            finetune(run, labelled, tmp_path / "model", overrides)
+    finetune(run, labelled, tmp_path / "model", QUICK)
+    assert re.findall(r"(\w+)/60  (stopped|resuming)", capsys.readouterr().out) == [
+        *[("25", "stopped")] * 2,
+        ("25", "resuming"),
+    ]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [stored.read_bytes()]
+
+
+def test_the_model_outlives_a_closed_output(run, labelled, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed, contextlib.redirect_stdout(closed):
+        finetune(run, labelled, tmp_path / "model", ["train.steps=2"])
+    assert load_classifier(tmp_path / "model").encoder.labels == list(SHAPES)
+
+
+def test_batches_are_split_to_fit_and_a_divergence_is_named(run, labelled, monkeypatch):
+    sizes, loss = [], Classification.loss
+    monkeypatch.setattr(Classification, "loss", lambda self, x, y: sizes.append(len(y)) or loss(self, x, y))
+    monkeypatch.setattr("rffm.optim.memory.CPU_BUDGET", 8 << 20)
+    train_classifier("cnn", labelled, overrides=["train.steps=1"], quiet=True)
+    assert len(sizes) > 1
+    assert sum(sizes) == 24
+    monkeypatch.setattr(Classification, "loss", lambda self, x, y: loss(self, x, y) / 0)
+    with pytest.raises(rffm.NonFiniteError, match=r"forward.* loss at step 1"):
+        finetune(run, labelled, overrides=QUICK, quiet=True)
+
+
+def test_a_large_class_is_drawn_no_more_than_a_small_one_and_cannot_flatter_the_report():
+    labels = np.repeat(["a", "b", "c"], [10, 980, 10])
+    data, le = Dataset.from_numpy(np.ones((1000, 2, 8)), Label=labels, File=labels), Encoder(["a", "b", "c"], "Label")
+    (batch,) = BalancedBatches(data, le, torch.tensor(data.labels(le)), toy_config(data__batch_size=900)).over(
+        range(1), "cpu", slice(None)
+    )
+    assert batch.targets.bincount().tolist() == pytest.approx([300] * 3, abs=50)
+
+    always_b = Evaluation(data.df, le, data.labels(le), np.ones(1000, int), 1 * (labels != "b"), np.zeros(1000))
+    text, report = as_text(always_b, []), json.loads(as_json(always_b, []))
+    assert text.startswith("accuracy 33.3% as the mean over 3 of 3 classes, and 98.0% over all 1,000 windows")
+    assert "right for 1 of 3 (33.3%)" in text
+    assert [(x["precision"], x["recall"]) for x in report["classes"]] == [(None, 0), (0.98, 1), (None, 0)]
+
+
+def test_training_recordings_are_left_out_of_a_score_or_else_named(stored, labelled, tmp_path):
+    classifier, copies = load_classifier(stored), shutil.copytree(labelled, tmp_path / "copies")
+    with pytest.warns(RecordingWarning, match="108 of 120 windows are left out, because the classifier was trained"):
+        held_out = assess(classifier, copies)
+    for file in held_out.df["File"].unique():
+        Path(file).unlink()
+    with pytest.warns(RecordingWarning, match="says nothing of new ones"):
+        assert "was trained on" in as_text(assess(classifier, copies), []).splitlines()[1]
+
+
+def test_the_help_lists_every_setting():
+    text = CliRunner().invoke(app, ["finetune", "--help"]).output
+    sections = {key.partition(".")[0] for key in _keys(ClassifierConfig) if "." in key}
+    keys = [key for key in _keys(ClassifierConfig) if key.count(".") < 2 and key not in sections]
+    assert [key for key in keys if key not in text] == ["data.datatype", "data.sample_rate"]  # they have options
 
 
 def test_a_file_that_appears_during_training_is_kept(run, labelled, tmp_path):
