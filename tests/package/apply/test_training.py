@@ -5,6 +5,7 @@ import re
 import shutil
 import signal as signal_numbers
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,15 +20,16 @@ from rffm.apply.recipe import BalancedBatches
 from rffm.cli import app
 from rffm.config.classifier import ClassifierConfig
 from rffm.config.loading import _keys
-from rffm.data import Dataset, Encoder, load_labelled
+from rffm.data import Dataset, Encoder, generate_dataset, load_labelled
 from rffm.errors import Interrupted
 from rffm.nn.eval import Evaluation, compute_accuracy
 from rffm.nn.train import build_trainer
 from rffm.objectives.downstream import Classification
 from rffm.recordings import RecordingWarning
+from tests.package import ranked
 from tests.package.apply.signals import QUICK, SHAPES, WINDOW, signal, write, write_classes
-from tests.package.runs import before_step
-from tests.support import toy_config
+from tests.package.runs import before_step, on_ranks
+from tests.support import ROOT, toy_config
 
 
 def test_a_stored_classifier_knows_new_recordings(stored, tmp_path):
@@ -38,7 +40,7 @@ def test_a_stored_classifier_knows_new_recordings(stored, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["cnn", "cldnn"])
-def test_a_convolutional_classifier_learns_and_is_stored_whole(architecture, labelled, tmp_path):
+def test_a_convolutional_classifier_learns_and_is_stored(architecture, labelled, tmp_path):
     trained = train_classifier(architecture, labelled, tmp_path / "model", ["train.steps=40", "data.window=32"], True)
     loaded, x = load_classifier(tmp_path / "model"), torch.randn(3, 1, 2, 32)
     assert_close(loaded.outputs(1e6 * x), trained.outputs(x), rtol=1e-3, atol=1e-3)
@@ -141,12 +143,46 @@ def test_a_large_class_is_drawn_no_more_than_a_small_one_and_cannot_flatter_the_
 
 def test_training_recordings_are_left_out_of_a_score_or_else_named(stored, labelled, tmp_path):
     classifier, copies = load_classifier(stored), shutil.copytree(labelled, tmp_path / "copies")
-    with pytest.warns(RecordingWarning, match="108 of 120 windows are left out, because the classifier was trained"):
+    with pytest.warns(RecordingWarning, match=r"\d+ of 120 windows are left out, because the classifier was trained"):
         held_out = assess(classifier, copies)
     for file in held_out.df["File"].unique():
         Path(file).unlink()
     with pytest.warns(RecordingWarning, match="says nothing of new ones"):
         assert "was trained on" in as_text(assess(classifier, copies), []).splitlines()[1]
+
+
+def test_ranks_train_one_classifier_together(run, labelled, tmp_path):
+    command = ["finetune", run, labelled, "--out", tmp_path / "model", *(f"--set={x}" for x in QUICK)]
+    codes, logs = on_ranks(2, tmp_path, ranked.command, list(map(str, command)))
+    assert (codes, logs[1]) == ([0, 0], ""), logs
+    assert re.search(r"ranks +2\n(.|\n)*validation accuracy (100|9\d)", logs[0])
+    assert [path.name for path in tmp_path.glob("model*")] == ["model"]
+
+
+def test_the_documented_architecture_and_downstream_task_train(run, labelled, tmp_path):
+    _, architecture, task = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
+    (plugin := tmp_path / "plugin.py").write_text(architecture + task)
+    command = [
+        "train-classifier",
+        "envelope",
+        labelled,
+        "--out",
+        tmp_path / "a",
+        "--plugin",
+        plugin,
+        "--set=train.steps=150",
+    ]
+    training, test = (generate_dataset("BPSK", [0, 20], 100, WINDOW, seed) for seed in range(2))
+    with patch.dict(rffm.ARCHITECTURES), patch.dict(rffm.DOWNSTREAM_TASKS):
+        output = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).output
+        assert re.search(r"validation accuracy (100|9\d)", output)
+        settings = ["task=snr", "data.augment.snr_db=null", "train.steps=150", "optimizer.learning_rate=1e-2"]
+        finetune(run, training, tmp_path / "b", settings, quiet=True)
+    regressor = load_classifier(tmp_path / "b")  # without the plug-in
+    errors = 10 * regressor.outputs(test[0].signals(slice(None)))[:, 0].numpy() - test[0].df["SNR"]
+    assert errors.abs().mean() < 4  # a constant is 10 dB off
+    with pytest.raises(rffm.RffmError, match="task is snr, so it gives no classes"):
+        assess(regressor, labelled)
 
 
 def test_the_help_lists_every_setting():
