@@ -47,7 +47,7 @@ struct Tile {
 };
 
 void forward_tile(const Shape& s, const Tile& tile, const float* q, const float* k, const float* v, float* out,
-                  float* log_sums) {
+                  float* lse) {
   static thread_local Scratch scratch;
   float* qt = scratch.reserve((2 * s.width + kKeys) * kRows);
   float *ot = qt + s.width * kRows, *scores = ot + s.width * kRows;
@@ -74,22 +74,22 @@ void forward_tile(const Shape& s, const Tile& tile, const float* q, const float*
         store(scores + j * kRows + r, weight);
         total += weight;
       }
-      const Vec fade = exp(peaks[r / kLanes] - peak);
-      if (first > 0) scale_output(r, fade);
+      const Vec rescale = exp(peaks[r / kLanes] - peak);
+      if (first > 0) scale_output(r, rescale);
       peaks[r / kLanes] = peak;
-      totals[r / kLanes] = totals[r / kLanes] * fade + total;
+      totals[r / kLanes] = totals[r / kLanes] * rescale + total;
     }
     multiply(s.width, tile.lanes, keys, {v + at, 1, s.kv_stride()}, scores, kRows, ot, kRows, first > 0);
   }
   for (Index r = 0; r < tile.lanes; r += kLanes) scale_output(r, 1 / totals[r / kLanes]);
   tile.scatter(ot, s.width, out);
   for (Index r = 0; r < tile.rows; ++r)
-    log_sums[tile.head[r]] = peaks[r / kLanes][r % kLanes] + std::log(totals[r / kLanes][r % kLanes]);
+    lse[tile.head[r]] = peaks[r / kLanes][r % kLanes] + std::log(totals[r / kLanes][r % kLanes]);
 }
 
 // Writes the tile's rows of dq, and adds to dk and dv.
 void backward_tile(const Shape& s, const Tile& tile, const float* dout, const float* q, const float* k, const float* v,
-                   const float* out, const float* log_sums, float* dq, float* dk, float* dv) {
+                   const float* out, const float* lse, float* dq, float* dk, float* dv) {
   static thread_local Scratch scratch;
   const Index padded = round_up(s.width, kLanes), stride = s.kv_stride();
   float* qt = scratch.reserve((5 * padded + 2 * kKeys) * kRows);
@@ -97,7 +97,7 @@ void backward_tile(const Shape& s, const Tile& tile, const float* dout, const fl
   float *q_rows = dqt + padded * kRows, *do_rows = q_rows + padded * kRows;
   float *weights = do_rows + padded * kRows, *dscores = weights + kKeys * kRows;
   const float scale = s.scale();
-  float log_sum[kRows], delta[kRows];
+  float row_lse[kRows], delta[kRows];
 
   tile.gather(q, s.width, qt);
   tile.gather(dout, s.width, dot);
@@ -110,7 +110,7 @@ void backward_tile(const Shape& s, const Tile& tile, const float* dout, const fl
       products += load(dout + at + i, n) * load(out + at + i, n);
     });
     delta[r] = sum(products);
-    log_sum[r] = log_sums[tile.head[r]];
+    row_lse[r] = lse[tile.head[r]];
   }
   for (Index first = 0; first < tile.keys; first += kKeys) {
     const Index keys = std::min(kKeys, tile.keys - first), at = tile.kv + first * stride;
@@ -118,7 +118,7 @@ void backward_tile(const Shape& s, const Tile& tile, const float* dout, const fl
     multiply(keys, tile.lanes, s.width, {v + at, stride, 1}, dot, kRows, dscores, kRows, false);
     for (Index j = 0; j < keys; ++j)
       for (Index r = 0; r < tile.lanes; r += kLanes) {
-        Vec weight = exp(tile.causal(load(weights + j * kRows + r), scale, first + j, r) - load(log_sum + r));
+        Vec weight = exp(tile.causal(load(weights + j * kRows + r), scale, first + j, r) - load(row_lse + r));
         store(weights + j * kRows + r, weight);
         store(dscores + j * kRows + r, weight * (load(dscores + j * kRows + r) - load(delta + r)) * scale);
       }
@@ -136,45 +136,46 @@ void clear_from(Index first, const Shape& s, float* x, Index size) {
 
 }  // namespace
 
-void attention_forward(const float* q, const float* k, const float* v, const int32_t* offsets, float* out,
-                       float* log_sums, const Shape& s) {
+void attention_forward(const float* q, const float* k, const float* v, const int32_t* offsets, float* out, float* lse,
+                       const Shape& s) try {
   std::vector<std::array<Index, 4>> tiles;  // late rows first: they take longest
   for (Index b = 0; b < s.sequences; ++b)
     for (Index head = 0, length = offsets[b + 1] - offsets[b]; head < s.kv_heads; ++head)
       for (Index row = round_up(length * s.group(), kRows) - kRows; row >= 0; row -= kRows)
         tiles.push_back({offsets[b], length, head, row});
-#pragma omp parallel for schedule(dynamic) if (tiles.size() > 1)
-  for (size_t i = 0; i < tiles.size(); ++i)
-    forward_tile(s, Tile(s, tiles[i][0], tiles[i][1], tiles[i][2], tiles[i][3]), q, k, v, out, log_sums);
+  each_task(tiles.size(), [&](Index i) {
+    forward_tile(s, Tile(s, tiles[i][0], tiles[i][1], tiles[i][2], tiles[i][3]), q, k, v, out, lse);
+  });
   clear_from(offsets[s.sequences], s, out, s.query_stride());
-  clear_from(offsets[s.sequences], s, log_sums, s.query_heads);
+  clear_from(offsets[s.sequences], s, lse, s.query_heads);
+} catch (...) {
+  out_of_memory = true;
 }
 
 // A task owns a sequence's key head, so dk and dv need no atomics and sum in a fixed order. Where that gives the
-// threads too few tasks, each is dealt out into hands with a dk and dv of their own.
+// threads too few tasks, its queries are split across threads, each with its own dk and dv accumulators.
 void attention_backward(const float* dout, const float* q, const float* k, const float* v, const float* out,
-                        const float* log_sums, const int32_t* offsets, float* dq, float* dk, float* dv,
-                        const Shape& s) {
+                        const float* lse, const int32_t* offsets, float* dq, float* dk, float* dv, const Shape& s) try {
   const Index threads = omp_get_max_threads(), tasks = s.sequences * s.kv_heads, size = s.kv_size();
-  const Index hands = tasks < 4 * threads ? std::min<Index>(threads / std::gcd(tasks, threads), 8) : 1;
-  std::vector<float> spare(2 * size * (hands - 1));
+  const Index splits = tasks < 4 * threads ? std::min<Index>(threads / std::gcd(tasks, threads), 8) : 1;
+  std::vector<float> accumulators(2 * size * (splits - 1));
   std::vector<Index> order(s.sequences);  // longest first, so that the threads finish together
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
                    [=](Index a, Index b) { return offsets[a + 1] - offsets[a] > offsets[b + 1] - offsets[b]; });
-#pragma omp parallel for schedule(dynamic) collapse(3)
-  for (Index i = 0; i < s.sequences; ++i)
-    for (Index head = 0; head < s.kv_heads; ++head)
-      for (Index hand = 0; hand < hands; ++hand) {
-        const Index start = offsets[order[i]], length = offsets[order[i] + 1] - start;
-        float *my_dk = hand ? spare.data() + 2 * size * (hand - 1) : dk, *my_dv = hand ? my_dk + size : dv;
-        for (Index token = start; token < start + length; ++token)
-          for (float* x : {my_dk, my_dv}) std::fill_n(x + token * s.kv_stride() + head * s.width, s.width, 0.f);
-        for (Index row = hand * kRows; row < length * s.group(); row += hands * kRows)
-          backward_tile(s, Tile(s, start, length, head, row), dout, q, k, v, out, log_sums, dq, my_dk, my_dv);
-      }
+  each_task(tasks * splits, [&](Index task) {
+    const Index i = task / splits / s.kv_heads, head = task / splits % s.kv_heads, split = task % splits;
+    const Index start = offsets[order[i]], length = offsets[order[i] + 1] - start;
+    float *my_dk = split ? accumulators.data() + 2 * size * (split - 1) : dk, *my_dv = split ? my_dk + size : dv;
+    for (Index token = start; token < start + length; ++token)
+      for (float* x : {my_dk, my_dv}) std::fill_n(x + token * s.kv_stride() + head * s.width, s.width, 0.f);
+    for (Index row = split * kRows; row < length * s.group(); row += splits * kRows)
+      backward_tile(s, Tile(s, start, length, head, row), dout, q, k, v, out, lse, dq, my_dk, my_dv);
+  });
   clear_from(offsets[s.sequences], s, dq, s.query_stride());
   for (float* x : {dk, dv}) clear_from(offsets[s.sequences], s, x, s.kv_stride());
-  for (size_t at = 0; at < spare.size(); at += 2 * size)
-    for (Index i = 0; i < size; ++i) dk[i] += spare[at + i], dv[i] += spare[at + size + i];
+  for (size_t at = 0; at < accumulators.size(); at += 2 * size)
+    for (Index i = 0; i < size; ++i) dk[i] += accumulators[at + i], dv[i] += accumulators[at + size + i];
+} catch (...) {
+  out_of_memory = true;
 }

@@ -15,8 +15,8 @@ struct Shape {
 };
 
 EXPORT void attention_forward(const float* q, const float* k, const float* v, const int32_t* offsets, float* out,
-                              float* log_sums, const Shape& s);
+                              float* lse, const Shape& s);
 
 EXPORT void attention_backward(const float* dout, const float* q, const float* k, const float* v, const float* out,
-                               const float* log_sums, const int32_t* offsets, float* dq, float* dk, float* dv,
+                               const float* lse, const int32_t* offsets, float* dq, float* dk, float* dv,
                                const Shape& s);

@@ -1,5 +1,5 @@
 // The attention block. On each side of attention itself, a thread takes a block of tokens through all of the work.
-// The norm, QK-Norm and RoPE are computed again in the backward pass, and not kept.
+// The norm, QK-Norm and RoPE are recomputed in the backward pass, and not kept.
 #include "attention.h"
 #include "formulas.h"
 #include "gemm.h"
@@ -11,14 +11,14 @@ struct Weights {
   const float *norm, *query, *key, *value, *query_norm, *key_norm, *output;
 };
 struct Kept {
-  float *raw_q, *raw_k, *v, *attended, *log_sums;  // raw: before QK-Norm
+  float *raw_q, *raw_k, *v, *attended, *lse;  // raw: before QK-Norm
 
   Kept(float* memory, const Shape& s)
       : raw_q(memory),
         raw_k(raw_q + s.query_size()),
         v(raw_k + s.kv_size()),
         attended(v + s.kv_size()),
-        log_sums(attended + s.query_size()) {}
+        lse(attended + s.query_size()) {}
 };
 struct Work {
   float *q, *k, *dattended, *dq, *dk, *dv, *normed;  // forward has room for only the first two
@@ -49,7 +49,7 @@ void norm_rope_tokens(Index first, Index rows, const Weights& w, const Kept& kep
 
 EXPORT void attention_block_forward(const float* x, const Weights& w, const float* cos, const float* sin,
                                     const int32_t* offsets, float* y, float* kept_memory, float* work_memory,
-                                    const Shape& s, Index width, double eps, Precision precision) {
+                                    const Shape& s, Index width, double eps, Precision precision) try {
   const Kept kept(kept_memory, s);
   const Work work(work_memory, s);
   const Index queries = s.query_stride(), keys = s.kv_stride();
@@ -65,16 +65,19 @@ EXPORT void attention_block_forward(const float* x, const Weights& w, const floa
     panels[2].multiply(rows, {normed, width}, kept.v + first * keys);
     norm_rope_tokens(first, rows, w, kept, work, cos, sin, s, eps);
   });
-  attention_forward(work.q, work.k, kept.v, offsets, kept.attended, kept.log_sums, s);
+  attention_forward(work.q, work.k, kept.v, offsets, kept.attended, kept.lse, s);
   each_block(s.tokens, [&](Index first, Index rows) {
     std::copy_n(x + first * width, rows * width, y + first * width);
     panels[3].multiply(rows, {kept.attended + first * queries, queries}, y + first * width, true);
   });
+} catch (...) {
+  out_of_memory = true;
 }
 
 EXPORT void attention_block_backward(const float* dy, const float* x, const Weights& w, const float* cos,
                                      const float* sin, const int32_t* offsets, float* kept_memory, const Gradients& d,
-                                     float* work_memory, const Shape& s, Index width, double eps, Precision precision) {
+                                     float* work_memory, const Shape& s, Index width, double eps,
+                                     Precision precision) try {
   const Kept kept(kept_memory, s);
   const Work work(work_memory, s);
   const Index queries = s.query_stride(), keys = s.kv_stride();
@@ -85,7 +88,7 @@ EXPORT void attention_block_backward(const float* dy, const float* x, const Weig
     panels[3].multiply(rows, {dy + first * width, width}, work.dattended + first * queries);
     norm_rope_tokens(first, rows, w, kept, work, cos, sin, s, eps);
   });
-  attention_backward(work.dattended, work.q, work.k, kept.v, kept.attended, kept.log_sums, offsets, work.dq, work.dk,
+  attention_backward(work.dattended, work.q, work.k, kept.v, kept.attended, kept.lse, offsets, work.dq, work.dk,
                      work.dv, s);
 
   Sums dnorm(s.tokens, width, block_rows(s.tokens)), dhead_norms(s.tokens, 2 * s.width, block_rows(s.tokens));
@@ -106,10 +109,11 @@ EXPORT void attention_block_backward(const float* dy, const float* x, const Weig
   });
   dnorm.total(d.norm);
   dhead_norms.total(d.head_norms);
-  matmul({Product::weight_gradient(work.dq, queries, d.stacked),
-          Product::weight_gradient(work.dk, keys, d.stacked + queries * width),
-          Product::weight_gradient(work.dv, keys, d.stacked + (queries + keys) * width)},
+  matmul({Gemm::weight_gradient(work.dq, queries, d.stacked),
+          Gemm::weight_gradient(work.dk, keys, d.stacked + queries * width),
+          Gemm::weight_gradient(work.dv, keys, d.stacked + (queries + keys) * width)},
          {{work.normed, width}, s.tokens, width}, false, precision);
-  matmul({Product::weight_gradient(dy, width, d.output)}, {{kept.attended, queries}, s.tokens, queries}, false,
-         precision);
+  matmul({Gemm::weight_gradient(dy, width, d.output)}, {{kept.attended, queries}, s.tokens, queries}, false, precision);
+} catch (...) {
+  out_of_memory = true;
 }

@@ -1,5 +1,5 @@
 // Convolution along time, with the channels last. Time is cut into tiles, and a thread takes a block of them through
-// the transforms of toom_cook.h and one matrix product for each point, while they are in its cache.
+// the transforms of toom_cook.h and one GEMM for each point, while they are in its cache.
 #include "gemm.h"
 #include "toom_cook.h"
 
@@ -15,11 +15,17 @@ struct Shape {
 // One matrix for each point. Both strides are odd numbers of cache lines, so that rows do not evict one another.
 struct Stack {
   float* data;
-  Index row_stride, point_stride;
+  Index points, row_stride, point_stride;
 
-  Stack(Scratch& scratch, Index points, Index rows, Index columns)
-      : row_stride(round_up(columns, 16) | 16), point_stride(rows * row_stride | 16) {
-    data = scratch.reserve(points * point_stride);
+  // With `copies`, one for each thread, so that no parallel region has to allocate.
+  Stack(Scratch& scratch, Index points, Index rows, Index columns, Index copies = 1)
+      : points(points), row_stride(round_up(columns, 16) | 16), point_stride(rows * row_stride | 16) {
+    data = scratch.reserve(copies * points * point_stride);
+  }
+  Stack of(Index thread) const {
+    Stack copy = *this;
+    copy.data = at(thread * points);
+    return copy;
   }
   float* at(Index point, Index row = 0) const { return data + point * point_stride + row * row_stride; }
 };
@@ -37,7 +43,8 @@ template <const auto& kMethod>
 struct Convolution : Shape {
   static constexpr Index kPoints = kMethod.kPoints, kOutputs = kMethod.kOutputs;
   Index per_line = ceil_div(length, kOutputs), tiles = lines * per_line;
-  Index step = std::clamp(round_up(ceil_div(tiles, omp_get_max_threads()), kTileRows), kTileRows, kBlockTiles);
+  Index threads = omp_get_max_threads();
+  Index step = std::clamp(round_up(ceil_div(tiles, threads), kTileRows), kTileRows, kBlockTiles);
 
   // Calls body(row of the block, line, first time) for each tile.
   template <class Body>
@@ -83,21 +90,25 @@ struct Convolution : Shape {
     });
   }
 
-  // Shares out the channels. body(first, count, filters) gets room for their part of the weight, transposed.
+  // Each thread's room for a block of channels of the weight, transposed.
+  Stack filter_room(Scratch& scratch) const { return {scratch, 1, kBlockChannels * height * taps, outputs, threads}; }
+
+  // Splits the channels across the threads, and calls body(first, count, filters).
   template <class Body>
-  void each_channel_block(Body body) const {
-    static thread_local Scratch scratch;
-    const Stack filters(scratch, 1, kBlockChannels * height * taps, outputs);
+  void each_channel_block(const Stack& room, Body body) const {
+    const Stack filters = room.of(omp_get_thread_num());
 #pragma omp for
     for (Index c = 0; c < channels; c += kBlockChannels) body(c, std::min(kBlockChannels, channels - c), filters);
   }
 
   void forward(const float* x, const float* weight, const float* bias, float* y, Index line_stride) const {
-    static thread_local Scratch scratch[3];
-    const Stack weights(scratch[0], kPoints * height, channels, outputs);
+    static thread_local Scratch scratch[4];
+    const Stack weights(scratch[0], kPoints * height, channels, outputs), room = filter_room(scratch[3]);
+    const Stack all_inputs(scratch[1], kPoints, step, channels, threads),
+        all_sums(scratch[2], kPoints, step, outputs, threads);
 #pragma omp parallel
     {
-      each_channel_block([&](Index first, Index count, const Stack& filters) {
+      each_channel_block(room, [&](Index first, Index count, const Stack& filters) {
         transpose(
             outputs, count * height * taps, [&](Index o) { return weight + (o * channels + first) * height * taps; },
             [&](Index column) { return filters.at(0, column); });
@@ -108,7 +119,7 @@ struct Convolution : Shape {
                 [&](Index p, Vec v) { store(weights.at(i % height * kPoints + p, first + i / height) + o, v); });
           });
       });
-      const Stack inputs(scratch[1], kPoints, step, channels), sums(scratch[2], kPoints, step, outputs);
+      const Stack inputs = all_inputs.of(omp_get_thread_num()), sums = all_sums.of(omp_get_thread_num());
       const Index chunk = step < kBlockTiles ? 1 : 2;  // short blocks are one for each thread
 #pragma omp for schedule(dynamic, chunk)
       for (Index first = 0; first < tiles; first += step) {
@@ -124,16 +135,17 @@ struct Convolution : Shape {
     }
   }
 
-  // Each thread sums a fixed share of the tiles, so the result has the same bits on every run.
+  // Each thread sums a fixed part of the tiles, so the result has the same bits on every run.
   void weight_gradient(const float* dy, const float* x, float* dweight) const {
-    static thread_local Scratch scratch[3];
-    std::vector<const Stack*> shares(omp_get_max_threads());
+    static thread_local Scratch scratch[4];
+    const Stack partials(scratch[0], kPoints * height, channels, outputs, threads), room = filter_room(scratch[3]);
+    const Stack all_inputs(scratch[1], kPoints, step, channels, threads);
+    const Stack all_gradients(scratch[2], kPoints, step, outputs, threads);
 #pragma omp parallel
     {
-      const Stack share(scratch[0], kPoints * height, channels, outputs);
-      const Stack inputs(scratch[1], kPoints, step, channels), gradients(scratch[2], kPoints, step, outputs);
-      std::fill(share.at(0), share.at(kPoints * height), 0.f);
-      shares[omp_get_thread_num()] = &share;
+      const Index thread = omp_get_thread_num(), team = omp_get_num_threads();
+      const Stack partial = partials.of(thread), inputs = all_inputs.of(thread), gradients = all_gradients.of(thread);
+      std::fill(partial.at(0), partial.at(kPoints * height), 0.f);
 #pragma omp for schedule(static)
       for (Index first = 0; first < tiles; first += step) {
         const Index count = std::min(step, tiles - first);
@@ -141,18 +153,17 @@ struct Convolution : Shape {
         for (Index h = 0; h < height; ++h) {
           spread_inputs(x, h, first, count, inputs);
           for (Index p = 0; p < kPoints; ++p)
-            multiply_evenly(channels, outputs, count, {inputs.at(p), 1, inputs.row_stride}, gradients, p, share,
+            multiply_evenly(channels, outputs, count, {inputs.at(p), 1, inputs.row_stride}, gradients, p, partial,
                             h * kPoints + p, true);
         }
       }
-      const Index threads = omp_get_num_threads();
-      each_channel_block([&](Index first, Index count, const Stack& filters) {
+      each_channel_block(room, [&](Index first, Index count, const Stack& filters) {
         for (Index i = 0; i < count * height; ++i)
           for (Index o = 0; o < outputs; o += kLanes) {
             auto total = [&](Index p) {
               Vec sum{};
-              for (Index t = 0; t < threads; ++t)
-                sum += load(shares[t]->at(i % height * kPoints + p, first + i / height) + o);
+              for (Index t = 0; t < team; ++t)
+                sum += load(partials.of(t).at(i % height * kPoints + p, first + i / height) + o);
               return sum;
             };
             transform<true>(kMethod.taps, total, [&](Index k, Vec v) { store(filters.at(0, i * taps + k) + o, v); });
@@ -173,12 +184,17 @@ void with_method(const Shape& shape, Body body) {
 }  // namespace
 
 // Each of `banks` weights gives one row of y, which is (lines, banks, length, outputs). The bias may be null.
-EXPORT void convolve(const float* x, const float* weight, const float* bias, float* y, const Shape& s, Index banks) {
+EXPORT void convolve(const float* x, const float* weight, const float* bias, float* y, const Shape& s,
+                     Index banks) try {
   const Index bank = s.height * s.taps * s.channels * s.outputs, row = s.length * s.outputs;
   for (Index i = 0; i < banks; ++i)
     with_method(s, [=](const auto& method) { method.forward(x, weight + i * bank, bias, y + i * row, banks * row); });
+} catch (...) {
+  out_of_memory = true;
 }
 
-EXPORT void convolve_weight_gradient(const float* dy, const float* x, float* dweight, const Shape& shape) {
+EXPORT void convolve_weight_gradient(const float* dy, const float* x, float* dweight, const Shape& shape) try {
   with_method(shape, [=](const auto& method) { method.weight_gradient(dy, x, dweight); });
+} catch (...) {
+  out_of_memory = true;
 }

@@ -31,7 +31,7 @@ INLINE void rms_norm_backward(const float* dy, const float* x, const float* weig
   });
 }
 
-// Turns each pair (x[i], x[half + i]) by its angle, or back where direction is -1. y may be x.
+// Rotates each pair (x[i], x[half + i]) by its angle, or back where direction is -1. y may be x.
 INLINE void rotate(const float* x, const float* cos, const float* sin, float direction, float* y, Index half) {
   each_vector(half, [&](Index i, auto n) {
     Vec a = load(x + i, n), b = load(x + half + i, n), c = load(cos + i, n), s = direction * load(sin + i, n);

@@ -77,6 +77,7 @@ std::vector<Panels> pack_into(Scratch& scratch, const std::vector<Operand>& oper
   std::vector<Panels> packed;
   for (const Operand& b : operands)
     packed.push_back({std::exchange(next, next + size(b)), b.depth, b.columns, precision});
+  const Guard guard;
 #pragma omp parallel if (total > kGrain)
   for (size_t i = 0; i < operands.size(); ++i) {
     // A task reads whole rows of the source, whichever way they run, so that it streams from memory.
@@ -88,8 +89,10 @@ std::vector<Panels> pack_into(Scratch& scratch, const std::vector<Operand>& oper
       for (Index first = 0; first < b.columns; first += wide)
         for (Index j = first; j < std::min(b.columns, first + wide); j += kPanel) {
           float* to = packed[i].data + j * words(b.depth, precision) + words(k, precision) * kPanel;
-          pack_panel(b.matrix.at(k, j), std::min(deep, b.depth - k), std::min(kPanel, b.columns - j), precision, to,
-                     kPanel);
+          guard([&] {
+            pack_panel(b.matrix.at(k, j), std::min(deep, b.depth - k), std::min(kPanel, b.columns - j), precision, to,
+                       kPanel);
+          });
         }
   }
   return packed;
@@ -106,26 +109,28 @@ std::vector<Panels> pack(const std::vector<Operand>& operands, Precision precisi
   return pack_into(scratch, operands, precision);
 }
 
-void matmul(const std::vector<Product>& products, const Operand& b, bool accumulate, Precision precision) {
+void matmul(const std::vector<Gemm>& gemms, const Operand& b, bool accumulate, Precision precision) {
   static thread_local Scratch scratch;
-  std::vector<Product> blocks;
-  for (const auto& [rows, a, c] : products) {
+  std::vector<Gemm> blocks;
+  for (const auto& [rows, a, c] : gemms) {
     if (b.depth == 0 && !accumulate) std::fill_n(c, rows * b.columns, 0.f);
     const Index height = block_rows(rows);
     for (Index i = 0; i < rows; i += height)
       blocks.push_back({std::min(height, rows - i), a.at(i, 0), c + i * b.columns});
   }
-  // Columns are shared out too only where rows are few, since each share packs its own copy of a.
-  const Index shares = ceil_div(omp_get_max_threads(), std::max<Index>(1, blocks.size()));
-  const Index wide = round_up(ceil_div(b.columns, shares), kPanel),
+  // Columns are split too only where rows are few, since each split packs its own copy of a.
+  const Index splits = ceil_div(omp_get_max_threads(), std::max<Index>(1, blocks.size()));
+  const Index wide = round_up(ceil_div(b.columns, splits), kPanel),
               step = even_step(b.depth, kBlockDepth << paired(precision));
-  for (Index k = 0; k < b.depth && !blocks.empty(); k += step) {
+  for (Index k = 0; k < b.depth && b.columns && !blocks.empty(); k += step) {
     const Panels panels =
         pack_into(scratch, {{b.matrix.at(k, 0), std::min(step, b.depth - k), b.columns}}, precision)[0];
-#pragma omp parallel for schedule(dynamic) collapse(2) if (b.columns * step > kGrain / 4)
-    for (Index first = 0; first < b.columns; first += wide)
-      for (size_t i = 0; i < blocks.size(); ++i)
-        multiply_columns(blocks[i].rows, blocks[i].a.at(0, k), panels, first, std::min(b.columns, first + wide),
-                         blocks[i].c, accumulate || k > 0);
+    auto task = [&](Index i) {
+      const Gemm& block = blocks[i % blocks.size()];
+      const Index first = i / blocks.size() * wide;
+      multiply_columns(block.rows, block.a.at(0, k), panels, first, std::min(b.columns, first + wide), block.c,
+                       accumulate || k > 0);
+    };
+    each_task(ceil_div(b.columns, wide) * blocks.size(), task, b.columns * step > kGrain / 4);
   }
 }

@@ -1,4 +1,4 @@
-// Matrix products, from one tile of registers up to one that all threads share.
+// GEMM, from one tile of registers up to one that all threads share.
 #pragma once
 
 #include <vector>
@@ -22,8 +22,7 @@ inline Index block_rows(Index rows) {
 template <class Body>
 void each_block(Index rows, Body body) {
   const Index step = block_rows(rows);
-#pragma omp parallel for schedule(dynamic)
-  for (Index first = 0; first < rows; first += step) body(first, std::min(step, rows - first));
+  each_task(ceil_div(rows, step), [&](Index block) { body(block * step, std::min(step, rows - block * step)); });
 }
 
 // A matrix in any layout.
@@ -37,7 +36,7 @@ struct Strided {
   Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// What a product's operands are rounded to. Sums are always float32. A bf16 operand is stored as words that each hold
+// What a GEMM's operands are rounded to. Sums are always float32. A bf16 operand is stored as words that each hold
 // two neighbours in depth, which is what the dot-product instruction takes. A build without it never rounds.
 enum class Precision : Index { kFloat32, kBf16 };
 
@@ -74,16 +73,16 @@ struct Panels {
 std::vector<Panels> pack(const std::vector<Operand>& operands, Precision precision);
 
 // c (rows x columns of b, contiguous) = or += a b.
-struct Product {
+struct Gemm {
   Index rows;
   Strided a;
   float* c;
 
   // dweight (outputs, inputs) = dout^T x, where x is the right-hand operand.
-  static Product weight_gradient(const float* dout, Index outputs, float* dweight) {
+  static Gemm weight_gradient(const float* dout, Index outputs, float* dweight) {
     return {outputs, {dout, 1, outputs}, dweight};
   }
 };
 
-// Products that share b, on all threads.
-void matmul(const std::vector<Product>& products, const Operand& b, bool accumulate, Precision precision);
+// GEMMs that share b, on all threads.
+void matmul(const std::vector<Gemm>& gemms, const Operand& b, bool accumulate, Precision precision);

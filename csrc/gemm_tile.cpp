@@ -1,4 +1,4 @@
-// The innermost product: one tile of the result, summed in registers.
+// The microkernel: one tile of the result, summed in registers.
 #include "gemm.h"
 
 namespace {

@@ -46,11 +46,10 @@ struct Recurrence {
 }  // namespace
 
 EXPORT void gru_forward(const float* inputs, const float* weight, const float* bias, float* states, Index examples,
-                        Index length, Index width) {
+                        Index length, Index width) try {
   const Recurrence r(weight, bias, length, width);
-#pragma omp parallel for schedule(dynamic) if (examples > kExamples)
-  for (Index first = 0; first < examples; first += kExamples) {
-    const Index count = std::min(kExamples, examples - first);
+  each_task(ceil_div(examples, kExamples), [&](Index task) {
+    const Index first = task * kExamples, count = std::min(kExamples, examples - first);
     std::vector<float> before(count * r.state_stride), hidden(count * r.wide);
     for (Index t = 0; t < length; ++t) {
       r.enter(states + first * length * width, t, count, before.data(), hidden.data());
@@ -61,20 +60,21 @@ EXPORT void gru_forward(const float* inputs, const float* weight, const float* b
           store(states + at + i, candidate + update * (load(&before[e * r.state_stride + 1 + i]) - candidate), n);
         });
     }
-  }
+  });
+} catch (...) {
+  out_of_memory = true;
 }
 
-// The gates are computed again from the states, which costs less than storing them.
+// The gates are recomputed from the states, which costs less than storing them.
 EXPORT void gru_backward(const float* dstates, const float* inputs, const float* weight, const float* bias,
                          const float* states, float* dinputs, float* dweight, float* dbias, Index examples,
-                         Index length, Index width) {
+                         Index length, Index width) try {
   const Recurrence r(weight, bias, length, width);
   std::vector<float> back(r.wide * r.padded), dweights(r.weights.size());
   for (Index row = 0; row < 3 * width; ++row) std::copy_n(weight + row * width, width, &back[r.column(row) * r.padded]);
   Sums sums(examples, dweights.size(), kExamples);
-#pragma omp parallel for schedule(dynamic) if (examples > kExamples)
-  for (Index first = 0; first < examples; first += kExamples) {
-    const Index count = std::min(kExamples, examples - first);
+  each_task(ceil_div(examples, kExamples), [&](Index task) {
+    const Index first = task * kExamples, count = std::min(kExamples, examples - first);
     std::vector<float> before(count * r.state_stride), hidden(count * r.wide), carried(count * r.padded);
     for (Index t = length - 1; t >= 0; --t) {
       r.enter(states + first * length * width, t, count, before.data(), hidden.data());
@@ -98,10 +98,12 @@ EXPORT void gru_backward(const float* dstates, const float* inputs, const float*
       multiply(1 + width, r.wide, count, {before.data(), 1, r.state_stride}, hidden.data(), r.wide, sums.of(first),
                r.wide, true);
     }
-  }
+  });
   sums.total(dweights.data());
   for (Index row = 0; row < 3 * width; ++row) {
     dbias[row] = dweights[r.column(row)];
     for (Index k = 0; k < width; ++k) dweight[row * width + k] = dweights[(1 + k) * r.wide + r.column(row)];
   }
+} catch (...) {
+  out_of_memory = true;
 }

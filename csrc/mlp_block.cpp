@@ -1,5 +1,5 @@
-// The MLP block. A thread takes a block of tokens through all of it, so the row work finds its operands in cache.
-// Only the gates and ups are kept: the norm and SwiGLU are cheaper to compute again than to fetch from memory.
+// The MLP block. A thread takes a block of tokens through all of it, so the norm and SwiGLU find their inputs in cache.
+// Only the gates and ups are kept: the norm and SwiGLU are cheaper to recompute than to fetch from memory.
 #include "formulas.h"
 #include "gemm.h"
 #include "parallel.h"
@@ -16,7 +16,7 @@ struct Gradients {
 }  // namespace
 
 EXPORT void mlp_block_forward(const float* x, const Weights& w, float* y, float* kept, Index tokens, Index width,
-                              Index inner, double eps, Precision precision) {
+                              Index inner, double eps, Precision precision) try {
   const auto panels = pack({Operand::forward(w.gate, inner, width), Operand::forward(w.up, inner, width),
                             Operand::forward(w.down, width, inner)},
                            precision);
@@ -32,13 +32,15 @@ EXPORT void mlp_block_forward(const float* x, const Weights& w, float* y, float*
     std::copy_n(x + first * width, rows * width, y + first * width);
     panels[2].multiply(rows, {hidden, inner}, y + first * width, true);
   });
+} catch (...) {
+  out_of_memory = true;
 }
 
 // `work` holds (width + 3 inner) floats for each of `chunk` tokens. A chunk's weight gradients are taken while it is
 // still in the shared cache.
 EXPORT void mlp_block_backward(const float* dy, const float* x, const Weights& w, float* kept, const Gradients& d,
                                float* work, Index chunk, Index tokens, Index width, Index inner, double eps,
-                               Precision precision) {
+                               Precision precision) try {
   float *normed = work, *hidden = normed + chunk * width, *dgates = hidden + chunk * inner,
         *dups = dgates + chunk * inner;
   const auto panels = pack({Operand::backward(w.gate, inner, width), Operand::backward(w.up, inner, width),
@@ -65,11 +67,13 @@ EXPORT void mlp_block_backward(const float* dy, const float* x, const Weights& w
         rms_norm_backward(d.x + at, x + at, w.norm, d.x + at, dnorm.of(first + r), width, eps, dy + at);
       }
     });
-    matmul({Product::weight_gradient(dgates, inner, d.stacked),
-            Product::weight_gradient(dups, inner, d.stacked + inner * width)},
+    matmul({Gemm::weight_gradient(dgates, inner, d.stacked),
+            Gemm::weight_gradient(dups, inner, d.stacked + inner * width)},
            {{normed, width}, size, width}, start > 0, precision);
-    matmul({Product::weight_gradient(dy + start * width, width, d.down)}, {{hidden, inner}, size, inner}, start > 0,
+    matmul({Gemm::weight_gradient(dy + start * width, width, d.down)}, {{hidden, inner}, size, inner}, start > 0,
            precision);
     dnorm.total(d.norm, start > 0);
   }
+} catch (...) {
+  out_of_memory = true;
 }

@@ -14,9 +14,11 @@ EXPORT void add_rms_norm_forward(const float* x, const float* update, const floa
 }
 
 EXPORT void add_rms_norm_backward(const float* dnormed, const float* dsummed, const float* summed, const float* weight,
-                                  float* dx, float* dweight, Index rows, Index width, double eps) {
+                                  float* dx, float* dweight, Index rows, Index width, double eps) try {
   sum_rows(rows, width, dweight, [=](Index row, float* sums) {
     const Index at = row * width;
     rms_norm_backward(dnormed + at, summed + at, weight, dx + at, sums, width, eps, dsummed + at);
   });
+} catch (...) {
+  out_of_memory = true;
 }

@@ -3,6 +3,7 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <vector>
 
 #include "simd.h"
@@ -22,11 +23,40 @@ class Scratch {
   std::vector<Vec> storage_;
 };
 
+// An exception that leaves a parallel region or the C interface ends the process. So a kernel that allocates catches
+// it and sets this flag on the calling thread, and Python raises MemoryError.
+extern thread_local std::atomic<bool> out_of_memory;
+
+// Runs a task of a parallel region. It is made before the region, on the calling thread.
+class Guard {
+ public:
+  template <class Task>
+  INLINE void operator()(Task task) const {
+    try {
+      if (!failed_.load(std::memory_order_relaxed)) task();
+    } catch (...) {
+      failed_ = true;
+    }
+  }
+
+ private:
+  std::atomic<bool>& failed_ = out_of_memory;
+};
+
 // Calls body(row) for each row of `width` elements.
 template <class Body>
 void each_row(Index rows, Index width, Body body) {
+  const Guard guard;
 #pragma omp parallel for schedule(static) if (rows * width > kGrain)
-  for (Index row = 0; row < rows; ++row) body(row);
+  for (Index row = 0; row < rows; ++row) guard([&] { body(row); });
+}
+
+// Calls body(task) for each of `count` tasks, on whichever thread is free.
+template <class Body>
+void each_task(Index count, Body body, bool worth_threads = true) {
+  const Guard guard;
+#pragma omp parallel for schedule(dynamic) if (worth_threads && count > 1)
+  for (Index task = 0; task < count; ++task) guard([&] { body(task); });
 }
 
 // A sum over rows that has the same bits on every run: each fixed group of rows adds to a part of its own.

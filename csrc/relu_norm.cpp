@@ -11,12 +11,14 @@ template <class Term>
 std::vector<double> column_sums(Index rows, Index width, Term term) {
   constexpr Index kRun = 32;
   const Index stride = round_up(width, kLanes);
-  std::vector<std::vector<double>> shares(omp_get_max_threads(), std::vector<double>(2 * width));
+  const Index threads = omp_get_max_threads(), apart = 2 * stride + 32;  // no cache line serves two threads
+  std::vector<double> sums(threads * apart);
+  static thread_local Scratch scratch;
+  float* runs = scratch.reserve(threads * apart);
 #pragma omp parallel if (rows * width > kGrain) firstprivate(term)
   {
-    static thread_local Scratch scratch;
-    float* run = scratch.reserve(2 * stride);
-    std::vector<double> share(2 * width);
+    float* run = &runs[omp_get_thread_num() * apart];
+    double* own = &sums[omp_get_thread_num() * apart];
 #pragma omp for schedule(static) nowait
     for (Index first = 0; first < rows; first += kRun) {
       std::fill_n(run, 2 * stride, 0.f);
@@ -26,13 +28,12 @@ std::vector<double> column_sums(Index rows, Index width, Term term) {
           store(run + c, load(run + c) + a);
           store(run + stride + c, load(run + stride + c) + b);
         });
-      for (Index c = 0; c < width; ++c) share[c] += run[c], share[width + c] += run[stride + c];
+      for (Index c = 0; c < width; ++c) own[c] += run[c], own[width + c] += run[stride + c];
     }
-    shares[omp_get_thread_num()] = share;
   }
-  for (size_t i = 1; i < shares.size(); ++i)
-    for (Index c = 0; c < 2 * width; ++c) shares[0][c] += shares[i][c];
-  return shares[0];
+  for (Index i = 1; i < threads; ++i)
+    for (Index c = 0; c < 2 * width; ++c) sums[c] += sums[i * apart + c];
+  return sums;
 }
 
 // Calls body(offset, column, count) for each vector of each row.
@@ -45,7 +46,7 @@ void each_element(Index rows, Index width, Body body) {
 }  // namespace
 
 // Distances are taken from a first guess at the mean, so that a small variance about a large mean does not cancel.
-EXPORT void relu_moments(const float* x, float* mean, float* variance, Index rows, Index width) {
+EXPORT void relu_moments(const float* x, float* mean, float* variance, Index rows, Index width) try {
   const Index samples = std::min<Index>(rows, 61);
   std::fill_n(mean, width, 0.f);
   for (Index i = 0; i < samples; ++i)
@@ -59,32 +60,36 @@ EXPORT void relu_moments(const float* x, float* mean, float* variance, Index row
     mean[c] += offset;
     variance[c] = std::max(sums[width + c] / rows - offset * offset, 0.);
   }
+} catch (...) {
+  out_of_memory = true;
 }
 
 EXPORT void relu_norm_forward(const float* x, const float* weight, const float* bias, const float* mean,
-                              const float* inverse_deviation, float* y, Index rows, Index width) {
+                              const float* inverse_std, float* y, Index rows, Index width) {
   each_element(rows, width, [=](Index at, Index c, auto n) {
-    const Vec normal = (relu(load(x + at, n)) - load(mean + c, n)) * load(inverse_deviation + c, n);
+    const Vec normal = (relu(load(x + at, n)) - load(mean + c, n)) * load(inverse_std + c, n);
     store(y + at, normal * load(weight + c, n) + load(bias + c, n), n);
   });
 }
 
 // With `of_batch`, the moments are x's own, and the gradient flows through them too.
 EXPORT void relu_norm_backward(const float* dy, const float* x, const float* weight, const float* mean,
-                               const float* inverse_deviation, Index of_batch, float* dx, float* dweight, float* dbias,
-                               Index rows, Index width) {
+                               const float* inverse_std, Index of_batch, float* dx, float* dweight, float* dbias,
+                               Index rows, Index width) try {
   auto normal = [=](Index at, Index c, auto n) {
-    return (relu(load(x + at, n)) - load(mean + c, n)) * load(inverse_deviation + c, n);
+    return (relu(load(x + at, n)) - load(mean + c, n)) * load(inverse_std + c, n);
   };
   const auto sums = column_sums(rows, width, [=](Index at, Index c, auto n) {
     return std::array{load(dy + at, n) * normal(at, c, n), load(dy + at, n)};
   });
   std::copy_n(sums.begin(), width, dweight);
   std::copy_n(sums.begin() + width, width, dbias);
-  const float share = 1. / rows;
+  const float per_row = 1. / rows;
   each_element(rows, width, [=](Index at, Index c, auto n) {
     Vec gradient = load(dy + at, n);
-    if (of_batch) gradient -= (load(dbias + c, n) + normal(at, c, n) * load(dweight + c, n)) * share;
-    store(dx + at, load(x + at, n) <= 0 ? Vec{} : gradient * load(weight + c, n) * load(inverse_deviation + c, n), n);
+    if (of_batch) gradient -= (load(dbias + c, n) + normal(at, c, n) * load(dweight + c, n)) * per_row;
+    store(dx + at, load(x + at, n) <= 0 ? Vec{} : gradient * load(weight + c, n) * load(inverse_std + c, n), n);
   });
+} catch (...) {
+  out_of_memory = true;
 }

@@ -11,9 +11,11 @@ EXPORT void norm_rope_forward(const float* x, const float* weight, const float* 
 }
 
 EXPORT void norm_rope_backward(const float* dy, const float* x, const float* weight, const float* cos, const float* sin,
-                               float* dx, float* dweight, Index tokens, Index heads, Index width, double eps) {
+                               float* dx, float* dweight, Index tokens, Index heads, Index width, double eps) try {
   sum_rows(tokens, width, dweight, [=](Index token, float* sums) {
     const Index at = token * heads * width, angle = token * width / 2;
     norm_rope_gradients(dy + at, x + at, weight, cos + angle, sin + angle, dx + at, sums, heads, width, eps);
   });
+} catch (...) {
+  out_of_memory = true;
 }

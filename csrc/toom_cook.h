@@ -1,4 +1,4 @@
-// Toom-Cook filtering, known in deep learning as Winograd's: n products give n - taps + 1 outputs.
+// Toom-Cook filtering, known in deep learning as Winograd's: n multiplications give n - taps + 1 outputs.
 //
 //   y = outputs^T ((taps w) * (inputs x))
 //
@@ -45,7 +45,8 @@ struct ToomCook {
   }
 };
 
-// Ten products in place of 28. These points keep the error near 3e-6; the usual powers of two give three times that.
+// Ten multiplications in place of 28. These points keep the error near 3e-6; the usual powers of two give three times
+// that.
 constexpr double kLow = 7. / 16, kHigh = 13. / 16;
 inline constexpr ToomCook<10, 7> kSevenTaps(
     {{{0, 1}, {1, 0}, {kLow, 1}, {-kLow, 1}, {kHigh, 1}, {-kHigh, 1}, {1, kHigh}, {-1, kHigh}, {1, kLow}, {-1, kLow}}});

@@ -83,6 +83,8 @@ def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
 
     _library.use_threads(ctypes.c_int64(torch.get_num_threads()))
     getattr(_library, name)(*map(convert, arguments))
+    if _library.ran_out_of_memory():
+        raise MemoryError(f"the C++ kernel {name} could not allocate its working memory")
     for tensor in writes if copies else ():
         if id(tensor) in copies:
             tensor.copy_(copies[id(tensor)])
