@@ -39,7 +39,7 @@ def launch(job: str) -> None:
             )
     else:
         for op, dtype in itertools.product(OPS.values(), TOLERANCES):
-            if not (op.name.endswith("_block") and dtype == torch.float32):  # a GPU never gets those fused
+            if not (op.cpp_only or (op.name.endswith("_block") and dtype == torch.float32)):  # never Triton on a GPU
                 names = {torch.bfloat16: ["odd"], torch.float16: ["one"], torch.float32: ["odd", "width 128"]}[dtype]
                 for case in filter(None, map(op.cases.get, names)):
                     results(op, op.arguments(Draw(dtype, "cpu"), *case), "triton")

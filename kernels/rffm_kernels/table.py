@@ -1,4 +1,4 @@
-"""One table of the ops. It drives the equivalence tests, the checks on first contact with a GPU, and the benchmarks."""
+"""One table of the ops. It drives the equivalence tests, autotuning, `rffm doctor` and the microbenchmarks."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import rffm_kernels as ops
-from rffm_kernels.backends import Sizes
 from rffm_kernels.stream import SQUARES_WIDTH
+from rffm_kernels.variants import Sizes
 
 
 class Draw:
-    """Seeded random arguments. Activations have the type under test; weights are float32, as master weights are."""
+    """Seeded random arguments. Activations have the dtype under test; weights are float32, as master weights are."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str) -> None:
         self.dtype, self.device = dtype, device
@@ -45,8 +45,8 @@ def _rope(draw: Draw, tokens: int, query_heads: int, kv_heads: int, width: int) 
     return q, k, draw.weight(width), draw.weight(width), *ops.rope_tables(positions, width)
 
 
-def _attention(draw: Draw, lengths: list[int], query_heads: int, kv_heads: int, width: int, filler: int = 0) -> tuple:
-    q, k, v = (draw.activation(sum(lengths) + filler, heads, width) for heads in (query_heads, kv_heads, kv_heads))
+def _attention(draw: Draw, lengths: list[int], query_heads: int, kv_heads: int, width: int, padding: int = 0) -> tuple:
+    q, k, v = (draw.activation(sum(lengths) + padding, heads, width) for heads in (query_heads, kv_heads, kv_heads))
     for x in q, k, v:
         x.detach()[sum(lengths) :] = math.nan
     return q, k, v, draw.tensor([0, *accumulate(lengths)], torch.int32), max([1, *lengths])
@@ -87,9 +87,9 @@ def _stream(draw: Draw, tokens: int, width: int) -> ops.Stream:
 
 
 def _attention_block(
-    draw: Draw, lengths: list[int], width: int, query_heads: int, kv_heads: int, head_width: int, filler: int = 0
+    draw: Draw, lengths: list[int], width: int, query_heads: int, kv_heads: int, head_width: int, padding: int = 0
 ) -> tuple:
-    tokens, offsets = sum(lengths) + filler, draw.tensor([0, *accumulate(lengths)], torch.int32)
+    tokens, offsets = sum(lengths) + padding, draw.tensor([0, *accumulate(lengths)], torch.int32)
     rope = ops.rope_tables(torch.arange(tokens, device=draw.device) * 37 % 4099, head_width)
     projections = [draw.weight(heads * head_width, width) for heads in (query_heads, kv_heads, kv_heads)]
     rest = draw.weight(head_width), draw.weight(head_width), draw.weight(width, query_heads * head_width)
@@ -99,6 +99,20 @@ def _attention_block(
 def _mlp_block(draw: Draw, tokens: int, width: int, inner: int) -> tuple:
     weights = draw.weight(width), draw.weight(inner, width), draw.weight(inner, width), draw.weight(width, inner)
     return _stream(draw, tokens, width), *weights
+
+
+def _convolve(draw: Draw, shape: Sequence[int], outputs: int, height: int, taps: int, bias: bool = True) -> tuple:
+    weight = draw.weight(outputs, shape[-1], height, taps)
+    return draw.activation(*shape), weight, draw.weight(outputs) if bias else None
+
+
+def _relu_norm(draw: Draw, shape: Sequence[int], of_batch: bool = True) -> tuple:
+    moments = (None, None) if of_batch else (draw.constant(shape[-1]), draw.constant(shape[-1]).exp())
+    return draw.activation(*shape), draw.weight(shape[-1]), draw.weight(shape[-1]), *moments
+
+
+def _gru(draw: Draw, examples: int, length: int, width: int) -> tuple:
+    return draw.activation(examples, length, 3 * width), draw.weight(3 * width, width), draw.weight(3 * width)
 
 
 def _value_and_squares(stream: ops.Stream) -> tuple[Tensor, Tensor]:
@@ -111,10 +125,11 @@ class Op:
     function: Callable[..., Any]
     arguments: Callable[..., tuple]  # from a Draw and a case
     cases: dict[str, tuple]  # small and awkward, for tests
-    case: Callable[[Sizes, list[int], int], tuple]  # for a model's sizes, its sequences' lengths and its filler tokens
-    always_float32: tuple[int, ...] = ()  # arguments that keep their type even beside float64
+    case: Callable[[Sizes, list[int], int], tuple]  # for a model's sizes, its sequences' lengths and its padding tokens
+    always_float32: tuple[int, ...] = ()  # arguments that keep their dtype even beside float64
     slack: int = 1  # times the tolerance, for an op that rounds many times in a row
     observe: Callable[[Any], Any] = lambda output: output  # brings it to a form that all back ends share
+    cpp_only: bool = False  # its one kernel is C++ in float32, and everywhere else it calls torch
 
     @property
     def name(self) -> str:
@@ -158,10 +173,10 @@ _OPS = [
             "width 64": ([150, 3], 6, 2, 64),
             "width 128": ([99], 2, 1, 128),
             "one": ([1], 2, 1, 32),
-            "only filler": ([0, 0], 2, 1, 32, 3),
+            "only padding": ([0, 0], 2, 1, 32, 3),
             "empty": ([0], 2, 1, 32),
         },
-        lambda s, lengths, filler: (lengths, s.query_heads, s.kv_heads, s.head_width, filler),
+        lambda s, lengths, padding: (lengths, s.query_heads, s.kv_heads, s.head_width, padding),
     ),
     Op(
         ops.swiglu,
@@ -179,6 +194,7 @@ _OPS = [
             "empty": ((0, 8), (4,)),
         },
         lambda s, lengths, _: ((sum(lengths), s.width), (s.feed_forward, s.feed_forward)),
+        cpp_only=True,
     ),
     Op(
         ops.patch_mse,
@@ -190,7 +206,7 @@ _OPS = [
             "one": ((1, 1), False),
             "empty": ((2, 0, 32),),
         },
-        lambda s, lengths, filler: ((sum(lengths), s.patch_elements), filler > 0),
+        lambda s, lengths, padding: ((sum(lengths), s.patch_elements), padding > 0),
     ),
     Op(
         ops.squared_norms,
@@ -208,7 +224,7 @@ _OPS = [
             "one": (1, 1),
             "empty": (0, 8),
         },
-        lambda s, lengths, filler: (sum(lengths), s.row, 1.0, True, 3 if filler else -1),
+        lambda s, lengths, padding: (sum(lengths), s.row, 1.0, True, 3 if padding else -1),
         always_float32=(4, 7),
     ),
     Op(
@@ -221,7 +237,7 @@ _OPS = [
             "one": ([1], 8, 2, 1, 32),
             "empty": ([0], 8, 2, 1, 32),
         },
-        lambda s, lengths, filler: (lengths, s.width, s.query_heads, s.kv_heads, s.head_width, filler),
+        lambda s, lengths, padding: (lengths, s.width, s.query_heads, s.kv_heads, s.head_width, padding),
         always_float32=(3,),
         slack=3,
         observe=_value_and_squares,
@@ -233,6 +249,37 @@ _OPS = [
         lambda s, lengths, _: (sum(lengths), s.width, s.feed_forward),
         slack=3,
         observe=_value_and_squares,
+    ),
+    Op(
+        ops.convolve,
+        _convolve,
+        {
+            "odd": ((3, 2, 37, 21), 19, 1, 7),
+            "both rows": ((2, 2, 50, 256), 80, 2, 7),
+            "many blocks": ((9, 2, 131, 50), 50, 1, 7),
+            "one channel": ((3, 2, 41, 1), 70, 1, 7, False),
+            "one tap": ((3, 2, 61, 50), 33, 2, 1),
+            "five taps": ((2, 3, 9, 6), 5, 3, 5),
+            "one": ((5, 2, 1, 8), 3, 2, 7),
+            "empty": ((0, 2, 5, 8), 3, 1, 7),
+        },
+        lambda s, lengths, _: ((len(lengths), 2, max(lengths), 256), 80, 2, 7),  # CNN's second layer
+        slack=3,
+        cpp_only=True,
+    ),
+    Op(
+        ops.relu_norm,
+        _relu_norm,
+        {"odd": ((3, 47, 50),), "given": ((70, 37), False), "one": ((1, 1), False), "empty": ((0, 8), False)},
+        lambda s, lengths, _: ((sum(lengths), 2, 256),),
+        cpp_only=True,
+    ),
+    Op(
+        ops.gru,
+        _gru,
+        {"odd": (29, 7, 11), "wide": (3, 4, 37), "long": (2, 200, 16), "one": (1, 1, 1), "empty": (0, 3, 2)},
+        lambda s, lengths, _: (len(lengths), max(lengths), 11),
+        cpp_only=True,
     ),
 ]
 OPS = {op.name: op for op in _OPS}

@@ -6,6 +6,15 @@ from rffm_kernels.equivalence import tensors_in
 from tests.support import GPU, TRITON
 
 
+def pytest_collection_modifyitems(items):
+    """Leave out the cases in which an op has no kernel, and calls torch's own layer."""
+
+    def calls_torch(op=None, backend="cpu", dtype=torch.float32, **_):
+        return getattr(op, "cpp_only", False) and (backend == "triton" or dtype != torch.float32)
+
+    items[:] = [item for item in items if not (hasattr(item, "callspec") and calls_torch(**item.callspec.params))]
+
+
 @pytest.fixture(autouse=True)
 def unwritten_outputs_are_nan():
     torch.use_deterministic_algorithms(True, warn_only=True)  # torch.empty then fills with NaN

@@ -6,10 +6,12 @@ import dataclasses
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+import rffm_kernels
+from rffm_kernels import arena
 from rffm_kernels.equivalence import TOLERANCES, disagreements, in_float64, results, tensors_in
 from rffm_kernels.table import OPS, Draw
+from rffm_kernels.torch_internals import tree_map_only
 from rffm_kernels.variants import Variant
 from tests.support import GPU, device_of, needs_triton, python
 
@@ -28,6 +30,25 @@ def test_equals_float64(op, case, backend, device, dtype):
     assert disagreements(op, op.arguments(Draw(dtype, device), *case), backend, dtype) == {}
 
 
+@each_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def test_equals_float64_on_the_cpu_arena(op, dtype, monkeypatch):
+    """The other tests run on torch's allocator. Here every output is a block of the arena, full of NaN."""
+
+    def poisoned(size):
+        taken.append(size)
+        (block := take(size)).fill(0xFF)
+        return block
+
+    take, taken = arena._take, []
+    torch.use_deterministic_algorithms(False)
+    monkeypatch.setattr(arena, "SMALLEST", 1)
+    monkeypatch.setattr(arena, "_take", poisoned)
+    for case in op.cases.values():
+        assert disagreements(op, op.arguments(Draw(dtype, "cpu"), *case), "cpu", dtype) == {}
+    assert taken or op.name in ("squared_norms", "adamw", "prepare_patches")
+
+
 @needs_triton
 @each_dtype
 @pytest.mark.parametrize("form", [Variant("triton"), Variant("triton", fused=False)], ids=["fused", "unfused"])
@@ -40,7 +61,7 @@ def test_both_forms_of_a_block(op, case, form, dtype):
 
 @each_dtype
 @pytest.mark.parametrize(("op", "case"), [case for case in CASES if "_block" in case.id])
-def test_the_plain_form_of_a_block_on_the_cpu(op, case, dtype):
+def test_the_unfused_form_of_a_block_on_the_cpu(op, case, dtype):
     assert disagreements(op, op.arguments(Draw(dtype, "cpu"), *case), Variant("cpu", fused=False), dtype) == {}
 
 
@@ -81,11 +102,8 @@ def test_opcheck(op, backend, device):
         lambda x: x.detach().nan_to_num().requires_grad_(x.requires_grad),
         odd_arguments(op, device, dtype),
     )
-    calls = (
-        {}
-        if op.name.endswith("_block")
-        else {getattr(torch.ops.rffm, op.name).default: (arguments, {"backend": backend})}
-    )
+    values = tuple(x.residual if isinstance(x, rffm_kernels.Stream) else x for x in arguments)
+    calls = {getattr(torch.ops.rffm, op.name).default: (values, {"backend": backend})}
 
     class Record(TorchDispatchMode):
         def __torch_dispatch__(self, launch, types, args=(), kwargs=None):
@@ -100,8 +118,12 @@ def test_opcheck(op, backend, device):
     with Record():
         results(op, copy.deepcopy(arguments), backend)
     assert len(calls) > 1 or backend == "reference" or op.name == "project"
+    # The back ends share the fakes and the backward formulas that the compiler traces, so one of them takes that check.
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     for launch, (args, kwargs) in calls.items():
-        assert set(torch.library.opcheck(launch, args, kwargs).values()) == {"SUCCESS"}
+        traced = backend == "cpu" and not launch.name().startswith("rffm::_")
+        found = torch.library.opcheck(launch, args, kwargs, test_utils=checks + ["test_aot_dispatch_dynamic"] * traced)
+        assert set(found.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
@@ -164,7 +186,7 @@ torch.cpu.get_capabilities = dict
 from rffm_kernels import cpu, equivalence, table
 assert cpu.INSTRUCTION_SET == {capability!r}
 for op, dtype in itertools.product(table.OPS.values(), [torch.float32, torch.bfloat16]):
-    for name, case in op.cases.items():
+    for name, case in op.cases.items() if dtype == torch.float32 or not op.cpp_only else ():
         found = equivalence.disagreements(op, op.arguments(table.Draw(dtype, "cpu"), *case), "cpu", dtype)
         assert not found, (op.name, name, found)
 """

@@ -46,6 +46,21 @@ def test_impossible_offsets_are_refused(backend, offsets):
         ops.causal_attention(x, x, x, torch.tensor(offsets, dtype=torch.int32), 8, backend)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(("name", "place"), [("causal_attention", 4), ("attention_block", 2)])
+def test_a_sequence_longer_than_max_length_is_refused(name, place, backend):
+    arguments = list(OPS[name].arguments(Draw(torch.float32, "cpu"), *OPS[name].cases["odd"]))
+    arguments[place] -= 1
+    with pytest.raises(RuntimeError, match="by at most max_length"):
+        OPS[name].function(*arguments, backend=backend)
+
+
+@pytest.mark.parametrize("name", ["attention_block", "mlp_block"])
+def test_a_block_as_a_torch_op_takes_and_returns_the_streams_value(name):
+    stream, *rest = OPS[name].arguments(Draw(torch.float32, "cpu"), *OPS[name].cases["odd"])
+    assert_close(getattr(torch.ops.rffm, name)(stream.residual, *rest), OPS[name].function(stream, *rest).value())
+
+
 def test_swiglu_far_from_zero(backend, device):
     gate = torch.tensor([-1e4, -100, -88, -20, 0, 20, 88, 100, 1e4], device=device, requires_grad=True)
     assert disagreements(OPS["swiglu"], (gate, torch.ones_like(gate).requires_grad_()), backend, torch.float32) == {}
@@ -110,7 +125,7 @@ def test_adamw_changes_nothing_after_a_non_finite_gradient(backend, device):
 
 @pytest.mark.parametrize(("which", "value"), [(0, math.nan), (3, math.inf)])
 def test_adamw_reports_a_non_finite_result(which, value, backend, device):
-    """One NaN among finite values, which a maximum on a GPU would pass over."""
+    """One NaN among finite values, which a maximum on a GPU would skip."""
     arguments = OPS["adamw"].arguments(Draw(torch.float32, device), 2, 100)
     arguments[which][1, -1] = value
     assert ops.adamw(*arguments, backend)[1].tolist() == [True, False]
@@ -120,7 +135,7 @@ def test_adamw_reports_a_non_finite_result(which, value, backend, device):
 @pytest.mark.parametrize(
     "spoil",
     [lambda x: x[..., None], lambda x: x.to(torch.uint8), lambda x: x.to("meta")],
-    ids=["shape", "type", "device"],
+    ids=["shape", "dtype", "device"],
 )
 def test_every_wrong_argument_is_refused(op, spoil, backend, device):
     leaves, structure = tree_flatten(op.arguments(Draw(torch.float32, device), *op.cases["odd"]))

@@ -55,7 +55,7 @@ class Untouched(TorchDispatchMode):
 
 @needs_triton
 @pytest.mark.skipif(GPU, reason="it steers the interpreter")
-@pytest.mark.parametrize("name", [name for name in OPS if name != "project"])
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.cpp_only])
 def test_offsets_past_two_to_the_31(name, accesses, monkeypatch):
     """Runs only the last programs of each launch, which must then stay at the far end of every huge tensor."""
     from triton.runtime import interpreter

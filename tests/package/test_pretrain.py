@@ -17,6 +17,7 @@ from rffm.config import TrainConfig
 from rffm.pretrain import pretrain
 from rffm.pretrain.ranks import Ranks
 from rffm.pretrain.trainer import Trainer, learning_rate_factor
+from rffm_kernels.table import OPS
 from tests.package.runs import rffm_main, rows
 from tests.support import (
     GPU,
@@ -152,11 +153,11 @@ def test_triton_without_a_gpu_is_one_message(tmp_path):
     assert re.fullmatch("error: .*TRITON_INTERPRET.*\n", result.stderr)
 
 
-def test_the_doctor_checks_every_op_in_use():
+def test_the_doctor_checks_every_op():
     result = python("-m", "rffm", "doctor", "--config=mini", "--set=device=cpu")
     assert result.returncode == 0, result.stderr
-    for op in "attention_block", "mlp_block", "patch_mse", "adamw":
-        assert re.search(rf"^{op} +float32 +\d\.\de-\d+ +\S+$", result.stdout, re.MULTILINE)
+    for op in OPS:
+        assert re.search(rf"^{op} +float32 +\d\.\de[-+]\d+ +cpu$", result.stdout, re.MULTILINE)
 
 
 def test_help_does_not_import_torch():

@@ -11,6 +11,7 @@ from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import attention as reference
+from rffm_kernels.torch_internals import assert_async
 from rffm_kernels.variants import CUDNN, length_class, token_class
 
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -44,6 +45,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int, va
             return reference.causal_attention(q, k, v, offsets, max_length)
     if variant == "reference":
         return reference.causal_attention(q, k, v, offsets, max_length)
+    check_lengths(offsets, max_length, variant)
     return _attention_forward(q, k, v, offsets, variant)[0]
 
 
@@ -51,6 +53,12 @@ def check_attention(query_heads: int, kv_heads: int, device: torch.device, offse
     if query_heads % kv_heads:
         raise ValueError(f"the key heads ({kv_heads}) must divide the query heads ({query_heads})")
     expect("offsets", offsets, (max(offsets.numel(), 1),), device, torch.int32)
+
+
+def check_lengths(offsets: Tensor, max_length: int, variant: str) -> None:
+    """Refuse, as the reference does, a sequence longer than `max_length`. On a GPU the check would cost a launch."""
+    if variant == "cpu":
+        assert_async((offsets.diff() <= max_length).all(), "offsets must rise by at most max_length")
 
 
 @kernel(lambda backend: backend.attention_forward)

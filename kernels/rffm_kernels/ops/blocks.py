@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rffm_kernels.backends import variant_for
 from rffm_kernels.ops import fused
-from rffm_kernels.ops.attention import attend, causal_attention, check_attention
+from rffm_kernels.ops.attention import attend, causal_attention, check_attention, check_lengths
 from rffm_kernels.ops.decoder import add_rms_norm, autocast_dtype, check_rope, project, qk_norm_rope, swiglu
-from rffm_kernels.ops.registration import expect, expect_rows
+from rffm_kernels.ops.registration import expect, expect_rows, public
 from rffm_kernels.stream import Stream
 from rffm_kernels.variants import CUDNN, UNFUSED, Variant, length_class, token_class
 
@@ -51,6 +51,7 @@ def attention_block(
     length = length_class(tokens, offsets.shape[0] - 1, max_length)
     variant, backend = _resolve("attention_block", backend, stream, spare_memory, **sizes, length=length)
     if variant not in COMPOSED:
+        check_lengths(offsets, max_length, variant)
         weights, (cos, sin) = (norm, query, key, value, query_norm, key_norm, output), rope
         return fused.run(fused.AttentionBlock, stream, eps, variant, *weights, cos.detach(), sin.detach(), offsets)
 
@@ -89,6 +90,36 @@ def mlp_block(
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
     gates, ups = project(x, [gate, up], backend)
     return Stream(residual, *project(swiglu(gates, ups, backend), [down], backend))
+
+
+# A torch op's schema has no type for a Stream, so as `torch.ops.rffm.NAME` a block takes and returns its value.
+
+
+@public(name="attention_block")
+def _attention_block(
+    x: Tensor,
+    offsets: Tensor,
+    max_length: int,
+    rope: list[Tensor],
+    norm: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_norm: Tensor,
+    key_norm: Tensor,
+    output: Tensor,
+    eps: float = 1e-6,
+    backend: str = "auto",
+) -> Tensor:
+    weights = norm, query, key, value, query_norm, key_norm, output
+    return attention_block(Stream(x), offsets, max_length, (rope[0], rope[1]), *weights, eps, backend).value()
+
+
+@public(name="mlp_block")
+def _mlp_block(
+    x: Tensor, norm: Tensor, gate: Tensor, up: Tensor, down: Tensor, eps: float = 1e-6, backend: str = "auto"
+) -> Tensor:
+    return mlp_block(Stream(x), norm, gate, up, down, eps, backend).value()
 
 
 def _check(stream: Stream, norm: Tensor) -> tuple[int, int]:

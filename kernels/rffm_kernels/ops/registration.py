@@ -23,15 +23,15 @@ F = TypeVar("F", bound=Op)
 _library = torch.library.Library("rffm", "FRAGMENT")
 
 
-def public(mutates: Sequence[str] = ()) -> Callable[[F], F]:
+def public(mutates: Sequence[str] = (), name: str = "") -> Callable[[F], F]:
     """Register a function that checks its arguments and calls a back end as `torch.ops.rffm.NAME`.
 
     The function itself is left as it is. The compiler then traces it, and keys its caches by the variant that it chose.
     """
 
     def register(function: F) -> F:
-        _library.define(function.__name__ + torch.library.infer_schema(function, mutates_args=mutates))
-        _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+        _library.define((name or function.__name__) + torch.library.infer_schema(function, mutates_args=mutates))
+        _library.impl(name or function.__name__, function, "CompositeImplicitAutograd")
         return function
 
     return register
