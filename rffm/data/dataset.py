@@ -47,14 +47,25 @@ class Dataset:
 
     @classmethod
     def from_numpy(cls, x: ArrayLike, /, **columns: Any) -> "Dataset":
-        """From real samples (N, 2, T) or (N, 1, 2, T), which are not copied. A column has one value, or N in order."""
+        """Return a Dataset of complex samples (N, T), or of real ones (N, 2, T), (N, 1, 2, T) or (N, T, 2).
+
+        They are not copied. A column has one value, or N in order.
+        """
         x = np.asarray(x)
-        if x.shape[1:-1] not in ((2,), (1, 2)) or x.dtype.kind not in "iuf":
-            raise ArgumentError(f"the samples must be real, of shape (N, 2, T), and not {x.dtype} of {x.shape}")
+        if x.ndim == 2 and x.dtype.kind == "c":
+            i, q = x.real, x.imag
+        elif x.dtype.kind in "iuf" and x.shape[1:-1] in ((2,), (1, 2)):
+            i, q = np.moveaxis(x[:, 0] if x.ndim == 4 else x, 1, 0)
+        elif x.dtype.kind in "iuf" and x.shape[2:] == (2,):
+            i, q = np.moveaxis(x, 2, 0)
+        else:
+            raise ArgumentError(
+                "the samples must be complex, of shape (N, T), or real, of shape (N, 2, T) or (N, T, 2), "
+                f"and not {x.dtype} of {x.shape}"
+            )
         check_names(columns)
-        x = x[:, 0] if x.ndim == 4 else x
         columns = {name: by_position(name, values, len(x)) for name, values in columns.items()}
-        return cls(pd.DataFrame({"I": cells(x[:, 0]), "Q": cells(x[:, 1])} | columns))
+        return cls(pd.DataFrame({"I": cells(i), "Q": cells(q)} | columns))
 
     @property
     def df(self) -> pd.DataFrame:

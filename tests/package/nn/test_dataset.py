@@ -109,7 +109,7 @@ def test_the_builder_copies_a_reused_buffer():
         (lambda: Dataset(pd.DataFrame({"I": []})), "columns"),
         (lambda: Dataset(pd.DataFrame({"I": [IQ[0]], "Q": [IQ[0, :2]]})).signals([0]), "same length"),
         (lambda: Dataset(pd.DataFrame({"I": [1.0], "Q": [2.0]})).signals([0]), "1-D array"),
-        (lambda: Dataset.from_numpy(np.ones((3, 4), complex)), r"shape \(N, 2, T\)"),
+        (lambda: Dataset.from_numpy(np.ones((3, 2, 4), complex)), r"shape \(N, 2, T\)"),
         (lambda: numbered(SNR=[1, 2]), "SNR has 2 values, for 8 examples"),
         (lambda: numbered(Q=1), "other names"),
         (lambda: Dataset(numbered().df[:0]).input_samples, "no examples"),
@@ -133,6 +133,13 @@ def test_the_builder_copies_a_reused_buffer():
 def test_bad_input_is_named(act, message):
     with pytest.raises(ArgumentError, match=message):
         act()
+
+
+def test_complex_and_interleaved_samples_are_taken_without_a_copy():
+    z = np.arange(12).reshape(3, 4) * (1 - 2j)
+    expected = Dataset.from_numpy(np.stack([z.real, z.imag], 1))
+    for x in z, torch.from_numpy(z), z.view(float).reshape(3, 4, 2):
+        assert (data := Dataset.from_numpy(x)) == expected and np.shares_memory(data.df["Q"][1], z)
 
 
 def test_columns_are_taken_by_position_from_any_kind_of_array():
