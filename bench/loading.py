@@ -102,7 +102,8 @@ def main(
         medians = ", ".join(f"{who} {quartiles[1] / 1e6:.0f}" for who, quartiles in rates.items())
         print(f"{name:<28}{rates['rffm'][1] / rates['loader'][1]:5.2f}x  M samples/s: {medians}", flush=True)
     for name, files, sparse_bytes in [("one sparse 100 GB file", 1, 10**11), ("10,000 files", 10_000, 0)]:
-        results[name] = scale(files, sparse_bytes, rffm.load_config("small"))
+        config = rffm.load_config("small", ["data.skip=nothing"] if sparse_bytes else [])  # its hole is constant
+        results[name] = scale(files, sparse_bytes, config)
         print(f"{name:<28}", ", ".join(f"{key} {value:.3g}" for key, value in results[name].items()), flush=True)
     save(out, CPU, results)
 

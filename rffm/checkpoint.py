@@ -27,7 +27,7 @@ FORMAT_VERSION = 2
 # What format 1 did, for each later setting and card field whose default does otherwise. A resumed run keeps these.
 FORMAT_1: dict[str, Any] = {
     "config": {
-        "data": {"replace_metadata": False, "split": "shuffle"},
+        "data": {"replace_metadata": False, "split": "shuffle", "skip": "nothing"},
     },
     "classifier": {},
 }

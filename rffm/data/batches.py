@@ -17,12 +17,13 @@ from rffm.batch import PREFIX_LENGTH, PatchBatch
 from rffm.config import Config, DataConfig, SourceConfig
 from rffm.config.loading import anchored
 from rffm.config.schema import Description
-from rffm.data.corpus import open_corpus
+from rffm.data.corpus import NOTHING_TO_LEARN, open_corpus
 from rffm.data.prepare import scaled_batch
 from rffm.data.segments import Segments
 from rffm.data.sources import DRAWS, Generated, Recorded, Windows, seeds_of
 from rffm.data.split import split_segments
-from rffm.errors import ConfigError, RecordingError, RffmError
+from rffm.errors import ConfigError, RecordingError, RffmError, listed
+from rffm.recordings import Recording
 
 CPU = torch.device("cpu")
 READS_AHEAD = 2
@@ -102,7 +103,7 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
 
     With no data, signals are generated. The second is None where nothing can be held out.
     """
-    data, patch_size = with_paths(config, paths).data, config.model.patch_size
+    data = with_paths(config, paths).data
     window, recorded = config.window, bool(data.paths or data.sources)
     for key in ("modulations", "channel") if recorded else Description.model_fields:
         if getattr(data, key) != getattr(DataConfig(), key):
@@ -114,19 +115,25 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
         source = Generated(window, data)
         return Batches(source, config, training=True), Batches(source, config, False) if data.validation_share else None
 
-    def usable(segments: Segments) -> Segments:
-        return segments[segments.length > patch_size]  # or it holds no target
+    training, validation = _split(open_corpus(data), config)
+    return Batches(training, config, training=True), Batches(validation, config, False) if validation else None
 
-    def batches(segments: Segments, training: bool) -> Batches:
-        return Batches(Recorded(segments, corpus, window, patch_size), config, training)
 
-    corpus, numbers = open_corpus(data), dict[SourceConfig, int]()
-    segments = usable(Segments.of([*corpus]))
-    sources = segments.each(lambda recording: numbers.setdefault(corpus[recording], len(numbers)))
-    if not segments:
+def _split(corpus: dict[Recording, SourceConfig], config: Config) -> tuple[Recorded, Recorded | None]:
+    data, patch_size, numbers = config.data, config.model.patch_size, dict[SourceConfig, int]()
+
+    def with_targets(segments: Segments) -> Segments:
+        return segments[segments.length > patch_size]
+
+    if not (segments := with_targets(Segments.of([*corpus]))):
         raise RecordingError(
             f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict"
         )
+    sources = segments.each(lambda recording: numbers.setdefault(corpus[recording], len(numbers)))
     seed = config.seed if data.split == "shuffle" else None
-    kept, held_out = map(usable, split_segments(segments, sources, data.validation_share, window, seed))
-    return batches(kept, True), batches(held_out, False) if held_out else None
+    kept, held_out = map(with_targets, split_segments(segments, sources, data.validation_share, config.window, seed))
+    if not (training := Recorded(kept, corpus, config)):
+        raise RecordingError(
+            f"{NOTHING_TO_LEARN}: every window drawn is constant or not finite, in {listed(corpus, 5)}"
+        )
+    return training, Recorded(held_out, corpus, config) if held_out else None

@@ -36,6 +36,13 @@ def content_hashes(segments: Segments) -> np.ndarray:
     return hashes
 
 
+def is_constant(recording: Recording) -> bool:
+    """Return whether a recording holds one value throughout. Of a very long one, only many stretches are read."""
+    looks = (stretches(recording, *look) for look in ((64, 2), (SAMPLES * CLOSER, STRETCHES * CLOSER)))
+    first = recording.copy_stored(np.empty((1, 2), recording.datatype.component), 0)
+    return all((part == first).all() for look in looks for part in look)
+
+
 def whole_hash(recording: Recording) -> int:
     """Return a hash of every stored sample."""
     return _hash(_blocks(recording, BLOCK_SAMPLES))

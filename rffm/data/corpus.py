@@ -1,13 +1,16 @@
 """The recordings that a run's settings name."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 
 from rffm.config import DataConfig, SourceConfig
-from rffm.errors import RecordingError
-from rffm.recordings import Recording
+from rffm.data.contents import is_constant
+from rffm.errors import RecordingError, listed
+from rffm.recordings import Recording, RecordingWarning
 from rffm.recordings.finding import Survey, survey
 
 MOST_SCANNED_SAMPLES, SCAN_BLOCK = 1 << 28, 1 << 18
+NOTHING_TO_LEARN = "there is nothing to learn from"
 
 
 def open_corpus(config: DataConfig) -> dict[Recording, SourceConfig]:
@@ -31,9 +34,16 @@ def open_corpus(config: DataConfig) -> dict[Recording, SourceConfig]:
             problems.append(f"data.sources: {x.path} is in both {owner.path} and {source.path}")
     notes = [note for _, found in searches for note in found.notes]
     recordings = Survey(general.recordings, [*problems, *_non_finite(sources)], [*notes, *general.notes]).check()
+    constant = dict.fromkeys(filter(is_constant, recordings) if config.skip != "nothing" else ())
+    if len(constant) == len(recordings):
+        advice = "Check the receiver, its gain and the datatype"
+        raise RecordingError(f"{NOTHING_TO_LEARN}: every recording is constant: {listed(constant, 5)}. {advice}")
+    if constant:
+        warnings.warn(f"these recordings are constant, and left out: {listed(constant, 5)}", RecordingWarning, 3)
     return {
         x.with_metadata(source.sample_rate, source.center_frequency, source.bandwidth): source
         for x, source in zip(recordings, sources.values(), strict=True)
+        if x not in constant
     }
 
 

@@ -123,6 +123,14 @@ class Sliding:
         return (self[first : first + count] for first in range(0, len(self), count))
 
 
+def scrambled(draws: np.ndarray, attempt: np.ndarray | int) -> np.ndarray:
+    """Return fresh uniform draws for an attempt from 1 up, which depend only on the given ones."""
+    bits = ((draws * 2.0**53).astype(np.uint64) << np.uint64(11)) + np.asarray(attempt, np.uint64)
+    for multiplier in 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB:
+        bits = (bits ^ bits >> np.uint64(30)) * np.uint64(multiplier)
+    return (bits >> np.uint64(11)) / 2.0**53
+
+
 def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each position as many times as its count, and a number from 0 for each repeat."""
     rows = np.repeat(np.arange(len(counts)), counts)

@@ -5,6 +5,7 @@ gives float32 I and Q, (B, 2S), on the device.
 """
 
 import hashlib
+import warnings
 from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
@@ -16,15 +17,18 @@ from torch import Tensor
 
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH
-from rffm.config import DataConfig, SourceConfig
+from rffm.config import Config, DataConfig, SourceConfig
 from rffm.data.contents import stretches
-from rffm.data.reading import read, read_into
-from rffm.data.segments import Segments
-from rffm.errors import ConfigError
-from rffm.recordings import Recording
+from rffm.data.reading import read_into
+from rffm.data.segments import Segments, scrambled
+from rffm.errors import ConfigError, RecordingError
+from rffm.recordings import Recording, RecordingWarning
 from rffm.signals.modulations import DISTINCT
 
 DRAWS = 3
+ATTEMPTS, SPARES = 64, 64  # to draw a usable window; and the usable ones that are found at the start, for when all fail
+MOST_WARNINGS = 10  # of dropouts
+COMPARED = np.arange(16) * (5**0.5 - 1) / 2 % 1  # the places in a window that tell if it is constant. No tone fits them
 HASHED_SAMPLES, HASHED_STRETCHES = 1 << 25, 1 << 13  # shared among the recordings: a cold disk seeks for each stretch
 
 
@@ -43,13 +47,12 @@ class Recorded:
 
     The three draws pick a run (a segment, or all of a data set's), a position in a segment, and a segment of the run.
     A segment that is shorter than a window is taken whole. Where all are, the windows are only as long as they need be.
+    A window that is constant or not finite is drawn again, from draws that depend only on its first ones.
     """
 
-    def __init__(
-        self, segments: Segments, sources: Mapping[Recording, SourceConfig], window: int, patch_size: int
-    ) -> None:
-        self.segments, self._sources = segments, sources
-        self.size = min(window, -(-int(segments.length.max()) // patch_size) * patch_size)
+    def __init__(self, segments: Segments, sources: Mapping[Recording, SourceConfig], config: Config) -> None:
+        self.segments, self._sources, patch_size = segments, sources, config.model.patch_size
+        self.size = min(config.window, -(-int(segments.length.max()) // patch_size) * patch_size)
         continues = segments.each(lambda x: x.examples is not None) & (np.diff(segments.source, prepend=-1) == 0)
         self._firsts = np.flatnonzero(~continues)
         self._counts, runs = np.diff(self._firsts, append=len(segments)), segments[self._firsts]
@@ -62,6 +65,14 @@ class Recorded:
         # Integers travel as they are where all files share their dtype: a half or a quarter of the bytes.
         first, *others = {x.datatype.component.newbyteorder("=") for x in self._recordings}
         self._dtype = np.dtype(np.float32) if others or first.kind == "f" else first
+        self._skip, self._reported = config.data.skip, set[tuple[Recording, bool]]()
+        self._spares = np.empty((0, DRAWS))
+        draws = np.random.default_rng(0).random((SPARES, DRAWS))
+        self._spares = np.delete(draws, self._fill(np.empty((SPARES, self.size, 2), self._dtype), draws)[2], 0)
+
+    def __bool__(self) -> bool:
+        """Return whether any usable window was found."""
+        return len(self._spares) > 0
 
     def __str__(self) -> str:
         count, datatypes = len(self._recordings), ", ".join(sorted({x.datatype.name for x in self._recordings}))
@@ -85,17 +96,18 @@ class Recorded:
 
     def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
         """Return each window's file, first sample and length."""
-        return [{"file": str(x), "start": start, "samples": length} for x, start, length in self._draw(draws)[0]]
+        windows, _, _ = self._fill(np.empty((len(draws), self.size, 2), self._dtype), draws.copy())
+        return [{"file": str(x), "start": start, "samples": length} for x, start, length in windows]
 
     def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
-        windows, runs = self._draw(draws)
         signed = getattr(torch, self._dtype.name.removeprefix("u"))
         payload = torch.empty(len(draws), self.size, 2, dtype=signed, pin_memory=pinned)
-        samples, metadata = read_into(payload.numpy().view(self._dtype), windows), self._metadata[runs]
+        windows, runs, failed = self._fill(samples := payload.numpy().view(self._dtype), draws.copy())
+        for x, _, _ in windows[failed]:
+            raise RecordingError(f"{x}: it has changed since it was opened: a window is now constant or not finite")
+        metadata = self._metadata[runs]
         if self._dtype.kind == "u":  # flipping the top bit subtracts the midpoint, and saves the GPU a launch
             samples ^= 1 << (8 * self._dtype.itemsize - 1)
-        if self._dtype.kind == "f" and not np.isfinite(samples).all():
-            read(windows, self.size)  # it raises, with the file and the sample
         for i, (x, start, length) in enumerate(windows if self._bandwidths else ()):
             if x in self._bandwidths and (bandwidth := self._bandwidths[x].of(start, start + length)):
                 metadata[i, 2] = bandwidth
@@ -104,6 +116,40 @@ class Recorded:
     def elements(self, windows: Windows, device: torch.device) -> Tensor:
         """Return the samples as float32 at their stored scale, since preparation removes any gain."""
         return windows.payload.to(device, non_blocking=True).flatten(1).float()
+
+    def _fill(self, out: np.ndarray, draws: np.ndarray) -> tuple[Segments, np.ndarray, np.ndarray]:
+        """Read usable windows into `out`, changing `draws` to theirs. Return them, their runs, and any that failed."""
+        windows, runs = self._draw(draws)
+        if not len(pending := np.flatnonzero(self._unusable(read_into(out, windows), windows))):
+            return windows, runs, pending
+        for attempt in range(1, ATTEMPTS + 1):
+            draws[pending] = scrambled(draws[pending], attempt)
+            if attempt == ATTEMPTS and self:
+                draws[pending] = self._spares[(draws[pending, 0] * len(self._spares)).astype(np.int64)]
+            windows, _ = self._draw(draws[pending])
+            out[pending] = samples = read_into(out[pending], windows)
+            if not len(pending := pending[self._unusable(samples, windows)]):
+                break
+        return *self._draw(draws), pending
+
+    def _unusable(self, samples: np.ndarray, windows: Segments) -> np.ndarray:
+        """Return a mask of the windows to draw again, and warn once for each recording and cause."""
+        constant = broken = np.zeros(len(windows), bool)
+        if self._skip != "nothing":
+            places = np.arange(len(windows))[:, None] * self.size + (windows.length[:, None] * COMPARED).astype(
+                np.int64
+            )
+            values = samples.view(f"u{2 * samples.itemsize}").take(places)
+            constant = (values == values[:, :1]).all(1)
+        if self._dtype.kind == "f":
+            broken = ~np.isfinite(samples).all(axis=(1, 2))
+        for (x, start, _), nan in zip(windows[constant | broken], broken[constant | broken], strict=True):
+            if (x, nan) not in self._reported and (nan or len(self._reported) < MOST_WARNINGS):
+                self._reported.add((x, nan))
+                cause = "hold NaN or infinity" if nan else "are constant, as in a dropout,"
+                text = f"{x}: windows that {cause} are skipped, such as the one from sample {start:,}"
+                warnings.warn(text, RecordingWarning, stacklevel=1)
+        return constant | broken
 
     def _draw(self, draws: np.ndarray) -> tuple[Segments, np.ndarray]:
         """Return a window for each row of draws, and its run."""

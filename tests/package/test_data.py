@@ -1,7 +1,9 @@
 import json
+import os
 import pickle
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -10,10 +12,14 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import rffm
-from rffm.checkpoint import FORMAT_1
+from rffm.checkpoint import FORMAT_1, open_checkpoint
 from rffm.config.impairments import CHANNEL
 from rffm.data import open_data
+from rffm.pretrain import pretrain
 from rffm.pretrain.identity import Data
+from rffm.recordings import RecordingWarning
+from tests.package.recordings import writers
+from tests.package.runs import assert_same_end, before_step, short
 from tests.support import toy_config, toy_overrides
 
 WINDOW = 36
@@ -139,7 +145,11 @@ def test_a_window_has_one_frequency_and_training_drops_fields(tmp_path):
         ' "captures": [{"core:sample_start": 0, "core:frequency": 0}, {"core:sample_start": 500}]}'
     )
     config = toy_config(
-        data__batch_size=400, data__sample_rate=77, data__center_frequency=1, data__replace_metadata="false"
+        data__batch_size=400,
+        data__sample_rate=77,
+        data__center_frequency=1,
+        data__replace_metadata="false",
+        data__skip="nothing",
     )
     training, validation = (side.at(1) for side in open_data([tmp_path], config))
     assert (training.patches == training.patches[:, :1]).all()
@@ -184,12 +194,71 @@ def test_stored_samples_give_the_batch_of_their_values(types, tmp_path):
     assert batch.patches.shape[1] == 8
 
 
-def test_a_file_that_shrank_is_named(tmp_path):
-    batches = open_data(write_noise(tmp_path, [500]), toy_config())[0]
+@pytest.mark.parametrize("name", ["a.cf32", "a.npy", "a.wav", "a.sigmf-data"])
+def test_a_file_that_shrank_is_named(name, tmp_path):
+    samples, path = noise(400_000).numpy(), tmp_path / name
+    if name == "a.sigmf-data":
+        write_sigmf(tmp_path / "a", samples, datatype="cf32_le", num_channels=2)
+    elif name == "a.h5":
+        with h5py.File(path, "w") as file:
+            file.create_dataset("X", data=samples.view("f4").reshape(-1, 1000, 2), chunks=(1, 1000, 2))
+            file["Y"], file["Z"] = np.eye(24, dtype="i1")[[0] * 400], np.zeros(400)
+    else:
+        wav = writers.riff(writers.fmt(), writers.chunk(b"data", (samples.view("f4") * 99).astype("<i2").tobytes()))
+        path.write_bytes({"a.cf32": samples.tobytes(), "a.npy": writers.npy(samples), "a.wav": wav}[name])
+    batches = open_data([tmp_path], toy_config(data__batch_size=50))[0]
     batches.at(1)
-    (tmp_path / "0.cf32").write_bytes(bytes(8))
-    with pytest.raises(rffm.RecordingError, match=r"0\.cf32.*changed"):
-        batches.at(1)
+    os.truncate(path, 8192)
+    with pytest.raises(rffm.RecordingError, match=rf"{name}.*changed"):
+        list(batches.over([2]))
+
+
+def test_a_run_saves_when_a_capture_is_truncated(tmp_path):
+    write_noise(tmp_path, [50_000])
+    config = short(train__steps=99, train__checkpoint_every=99, train__validate_every=99)
+    with (
+        before_step(2, lambda _: os.truncate(tmp_path / "0.cf32", 800)),
+        pytest.raises(rffm.RecordingError, match=r"0\.cf32"),
+    ):
+        pretrain(config, tmp_path / "run", tmp_path / "0.cf32", quiet=True)
+    assert 2 <= open_checkpoint(tmp_path / "run").step < 99
+
+
+def test_a_run_gets_past_nan_beyond_the_opening_scan_and_resumes_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("rffm.data.corpus.MOST_SCANNED_SAMPLES", 0)
+    noise(1000).index_fill(0, torch.arange(0, 1000, 70), torch.nan).numpy().tofile(data := tmp_path / "a.cf32")
+    with pytest.warns(RecordingWarning, match=r"a\.cf32: windows that hold NaN .* skipped"):
+        pretrain(short(), tmp_path / "whole", data, quiet=True)
+        with before_step(5, lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            pretrain(short(), tmp_path / "parts", data, quiet=True)
+        pretrain(short(), tmp_path / "parts", data, quiet=True)
+    assert_same_end(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize("live", [900, 100])
+def test_windows_in_dropouts_are_drawn_again(live, tmp_path):
+    """With few live samples, some windows fail every attempt."""
+    np.pad(noise(live).numpy(), (3000, 3000), constant_values=1j).tofile(tmp_path / "a.cf32")
+    with pytest.warns(RecordingWarning, match=r"a\.cf32: windows that are constant"):
+        training, validation = open_data([tmp_path], toy_config(data__batch_size=200))
+    starts = [origin["start"] for origin in training.origins(1)]
+    assert validation is None and min(starts) > 3000 - WINDOW and max(starts) < 3000 + live and len(set(starts)) > 60
+    samples = rffm.open_recording(tmp_path / "a.cf32").read()
+    expected = rffm.prepare_batch(np.stack([samples[start : start + WINDOW] for start in starts]), 4)
+    assert_close(training.at(1, examples=slice(100, 200)).patches, expected.patches[100:])
+
+
+def test_constant_recordings_are_left_out_and_refused_if_they_are_all(tmp_path):
+    (tmp_path / "stuck.cu8").write_bytes(bytes([127, 128]) * 5000)
+    (tmp_path / "zero.cf32").write_bytes(bytes(8000))
+    with pytest.raises(rffm.RecordingError, match=r"nothing to learn.*stuck\.cu8.*zero\.cf32"):
+        open_data([tmp_path], toy_config())
+    (1j ** np.arange(999)).astype("c8").tofile(tmp_path / "tone.cf32")
+    with pytest.warns(RecordingWarning, match=r"constant, and left out: .*stuck\.cu8.*zero\.cf32$"):
+        assert list(map(names, open_data([tmp_path], toy_config()))) == [{"tone.cf32"}] * 2
+    (tmp_path / "step.cs8").write_bytes(bytes(2_000_000) + bytes([1, 1]))
+    with pytest.warns(RecordingWarning), pytest.raises(rffm.RecordingError, match=r"every window drawn is constant"):
+        open_data([tmp_path / "step.cs8"], toy_config())
 
 
 def test_sources_have_their_own_settings_and_weights(tmp_path, monkeypatch):
@@ -235,7 +304,7 @@ def test_an_annotation_that_holds_the_window_gives_its_bandwidth(tmp_path):
     annotations = [
         {"sample_start": a, "sample_count": n, "freq_lower_edge": 0, "freq_upper_edge": hz} for a, n, hz in bands
     ]
-    write_sigmf(tmp_path / "a", np.ones(2 * (1000 + WINDOW - 1), "i1"), annotations, datatype="ci8")
+    write_sigmf(tmp_path / "a", np.arange(2 * (1000 + WINDOW - 1)).astype("i1"), annotations, datatype="ci8")
     source = open_data([tmp_path / "a.sigmf-meta"], configured(tmp_path, ""))[0].source
     starts = [0, 199, 200, 300 - WINDOW, 301 - WINDOW, 400 - WINDOW, 401 - WINDOW]
     found = source.fetch(np.array([[0, (start + 0.5) / 1000, 0] for start in starts])).metadata[:, 2]
@@ -246,7 +315,7 @@ def test_a_data_sets_examples_are_windows_and_are_split_whole(tmp_path):
     examples = np.arange(1, 41, dtype=np.float32).reshape(2, 20, 1, 1) * np.ones((2, 16), np.float32)
     (tmp_path / "RML2016.10a.pkl").write_bytes(pickle.dumps({("BPSK", 0): examples[0], ("QPSK", 0): examples[1]}, 2))
     sides = []
-    for batches in open_data([tmp_path], toy_config()):
+    for batches in open_data([tmp_path], toy_config(data__skip="nothing")):
         payload = batches.source.fetch(np.random.default_rng(0).random((999, 3))).payload
         assert payload.shape == (999, 16, 2)
         assert (payload == payload[:, :1, :1]).all()

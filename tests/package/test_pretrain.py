@@ -67,14 +67,6 @@ def test_a_runs_settings_name_its_data_and_repeat_it_to_the_bit(tmp_path, monkey
     assert first.checkpoint.read_bytes() == again.checkpoint.read_bytes()
 
 
-def test_silence_and_constants_train(tmp_path):
-    (tmp_path / "silent.cs8").write_bytes(bytes(2000))
-    (tmp_path / "clipped.cu8").write_bytes(b"\xff" * 2000)
-    outcome = pretrain(toy_config(**BRIEF), tmp_path / "run", tmp_path, quiet=True)
-    assert outcome.validation.zero_predictor_loss == 0
-    assert 0 < outcome.validation.validation_loss < 1
-
-
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_the_first_format_gives_the_same_states_and_the_same_next_steps(backend):
     model, time = rffm.load_pretrained(FIXTURE, "cpu", backend), torch.arange(36.0)
