@@ -31,6 +31,7 @@ asan: .venv/installed-dev
 	done
 
 bench: .venv/installed-dev
+	$(BIN)/pytest bench/micro -k 'float32 or cuda'
 	$(BIN)/python -m bench.ops
 	$(BIN)/python -m bench.step
 

@@ -1,1 +1,1 @@
-"""Benchmarks, and the peers that they run beside. docs/benchmarks.md has the method and the figures."""
+"""Benchmarks, and the baselines that they run beside. docs/benchmarks.md has the method and the figures."""

@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from bench import classifier_peer
+from bench import classifier_baseline
 from bench.harness import CPU, in_turn, save
 from rffm.data import Dataset, Encoder
 from rffm.nn.eval import compute_accuracy
@@ -24,24 +24,24 @@ def runners(name: str, batch: int, samples: int, examples: int) -> dict[str, dic
     """One pass over the examples, for each job and side.
 
     Ours is the whole public call: it reads a `Dataset`, makes a new optimizer, validates, and keeps the best weights.
-    The peer has its tensors and its optimizer ready.
+    The baseline has its tensors and its optimizer ready.
     """
     torch.manual_seed(0)
     x, y = torch.randn(examples, 1, 2, samples), torch.randint(CLASSES, (examples,))
     data, le = Dataset.from_numpy(x[:, 0].numpy(), Label=y.numpy()), Encoder(list(range(CLASSES)), "Label")
-    model, peer = build_model(name, samples, CLASSES), classifier_peer.PEERS[name](samples, CLASSES)
-    peer.load_state_dict(model.state_dict())
-    torch.testing.assert_close(model.outputs(x[:32]), peer.eval()(x[:32]), rtol=0, atol=1e-4)
+    model, baseline = build_model(name, samples, CLASSES), classifier_baseline.BASELINES[name](samples, CLASSES)
+    baseline.load_state_dict(model.state_dict())
+    torch.testing.assert_close(model.outputs(x[:32]), baseline.eval()(x[:32]), rtol=0, atol=1e-4)
     trainer, validation = StandardTrainingStrategy(max_epochs=1, batch_size=batch, gpu=False), data.select([0])
-    optimizer = torch.optim.Adam(peer.parameters(), fused=True)
+    optimizer = torch.optim.Adam(baseline.parameters(), fused=True)
     return {
         "evaluate": {
             "rffm": lambda: compute_accuracy(model, data, le, batch),
-            "peer": lambda: classifier_peer.accuracy(peer, x, y, batch),
+            "baseline": lambda: classifier_baseline.accuracy(baseline, x, y, batch),
         },
         "train": {
             "rffm": lambda: trainer(model, data, validation, le),
-            "peer": lambda: classifier_peer.train_epoch(peer, optimizer, x, y, batch),
+            "baseline": lambda: classifier_baseline.train_epoch(baseline, optimizer, x, y, batch),
         },
     }
 
@@ -57,15 +57,15 @@ def main(
     for shape in shapes or SHAPES:
         batch, samples = map(int, shape.split("x"))
         examples = batch * min(max(2**18 // (batch * samples), 1), 32)
-        for name in map(str.upper, models or classifier_peer.PEERS):
+        for name in map(str.upper, models or classifier_baseline.BASELINES):
             for job, calls in runners(name, batch, samples, examples).items():
-                if job == "train" and batch == 1:  # the peer's BatchNorm refuses
+                if job == "train" and batch == 1:  # the baseline's BatchNorm refuses
                     continue
                 times = in_turn(calls, seconds=0, rounds=1 + rounds)
                 rates = {side: [examples / seconds for seconds in spent[1:]] for side, spent in times.items()}
-                ours, theirs = (statistics.median(rates[side]) for side in ("rffm", "peer"))
+                ours, theirs = (statistics.median(rates[side]) for side in ("rffm", "baseline"))
                 print(
-                    f"{name:<6}{shape:>10}  {job:<9}{ours / theirs:5.2f}x  rffm {ours:,.0f}, peer {theirs:,.0f}",
+                    f"{name:<6}{shape:>10}  {job:<9}{ours / theirs:5.2f}x  rffm {ours:,.0f}, baseline {theirs:,.0f}",
                     flush=True,
                 )
                 row = {"model": name, "batch": batch, "samples": samples, "job": job, "ratio": ours / theirs}

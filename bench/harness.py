@@ -1,4 +1,4 @@
-"""Timing in turn, and results that say where they came from."""
+"""Interleaved timing, and results that say where they came from."""
 
 import importlib.metadata
 import json

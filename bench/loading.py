@@ -39,14 +39,14 @@ def throughput(datatype: str, files: int, config: rffm.Config, seconds: float) -
     """Quartiles of samples a second, over 64 M cached samples."""
     window, size, length = config.data.patches * config.model.patch_size, config.data.batch_size, (1 << 26) // files
     with tempfile.TemporaryDirectory() as folder:
-        peers = [
+        baselines = [
             sigmf.fromfile(path, skip_checksum=True) for path in write_corpus(Path(folder), datatype, files, length)
         ]
         batches, generator = open_data([folder], config)[0].over(itertools.count()), np.random.default_rng(0)
 
         def slicing() -> list[np.ndarray]:
             places = generator.integers(0, (files, length - window), (size, 2)).tolist()
-            return [peers[file][start : start + window] for file, start in places]
+            return [baselines[file][start : start + window] for file, start in places]
 
         def loader() -> torch.Tensor:
             """It scales as we do, and leaves the carrier in."""
@@ -54,7 +54,7 @@ def throughput(datatype: str, files: int, config: rffm.Config, seconds: float) -
             power = patches.square().mean(2).cumsum(1) / torch.arange(1, config.data.patches + 1)
             return patches.mul_(power.rsqrt()[..., None])
 
-        # Many batches a turn, so that what is read ahead during a peer's turn hardly counts.
+        # Many batches a turn, so that what is read ahead during a baseline's turn hardly counts.
         calls = {
             "rffm": lambda: [len(next(batches)) for _ in range(100)],
             "loader": lambda: [len(loader()) for _ in range(100)],

@@ -1,4 +1,4 @@
-"""Every op of the table, forward and backward, beside its references and rivals: python -m bench.ops --help."""
+"""The ratio of each op of the step to its baselines, timed interleaved: python -m bench.ops --help."""
 
 import functools
 import statistics
@@ -13,13 +13,14 @@ import typer
 
 import rffm
 from bench.harness import in_turn, save
-from rffm.runtime import Runtime, sizes_of
+from rffm.runtime import Runtime, device_of, sizes_of
 from rffm_kernels.equivalence import forward_and_backward, tensors_in
 from rffm_kernels.table import OPS, Draw, Op
 
-# How many times a row kernel must move its first argument's bytes, forward and backward.
+# How many times a memory-bound op must move its first argument's bytes, forward and backward.
 PASSES = {"add_rms_norm": 8, "swiglu": 8, "squared_norms": 1, "adamw": 8}
-FLAT_ROWS = 24_700  # of the `small` model
+FLAT_OPS, FLAT_ROWS = ("squared_norms", "adamw"), 24_700  # the rows of the `small` model
+STEP_OPS = [name for name in OPS if name not in ("convolve", "relu_norm", "gru")]  # bench.classifiers has those
 
 
 def sdpa(q: Any, k: Any, v: Any, offsets: Any, length: int) -> Any:
@@ -42,11 +43,18 @@ def liger(name: str) -> Callable[..., Any] | None:
     }.get(name)
 
 
+def workload(op: Op, config: rffm.Config) -> tuple:
+    """Return the op's case at the config's sizes. A CPU takes at most 8 sequences."""
+    if op.name in FLAT_OPS:
+        return op.case(sizes_of(config), [FLAT_ROWS * config.model.layers // 16], 0)
+    sequences = config.data.batch_size if device_of(config).type == "cuda" else min(8, config.data.batch_size)
+    return op.case(sizes_of(config), [3 + config.data.patches] * sequences, 0)
+
+
 def measure(op: Op, config: rffm.Config, seconds: float) -> dict[str, Any]:
-    """Each runner's quartiles in microseconds and, for a row kernel, its speed as a share of a plain copy's."""
-    runtime, flat = Runtime.of(config), op.name in ("squared_norms", "adamw")
-    lengths = [FLAT_ROWS * config.model.layers // 16] if flat else [3 + config.data.patches] * config.data.batch_size
-    draw = Draw(torch.float32 if flat else runtime.dtype, runtime.device)
+    """Return each runner's quartiles in microseconds and, if memory-bound, its bandwidth as a fraction of a copy's."""
+    runtime = Runtime.of(config)
+    draw = Draw(torch.float32 if op.name in FLAT_OPS else runtime.dtype, runtime.device)
     reference = functools.partial(op.function, backend="reference")
     runners = {
         "rffm": lambda: functools.partial(op.function, backend=runtime.backend),
@@ -57,7 +65,7 @@ def measure(op: Op, config: rffm.Config, seconds: float) -> dict[str, Any]:
     }
     calls, found = {}, {}
     for name, build in runners.items():
-        arguments = op.arguments(draw, *op.case(sizes_of(config), lengths, 0))  # its own: Liger writes into them
+        arguments = op.arguments(draw, *workload(op, config))  # its own: Liger writes into them
         try:
             if function := build():
                 calls[name] = forward_and_backward(function, arguments)
@@ -70,22 +78,20 @@ def measure(op: Op, config: rffm.Config, seconds: float) -> dict[str, Any]:
     for name, spent in times.items():
         found[name] = {"microseconds": statistics.quantiles(1e6 * t for t in spent)}
         if op.name in PASSES:
-            found[name]["share_of_copy"] = PASSES[op.name] / 2 * copy / statistics.median(spent)
+            found[name]["fraction_of_copy"] = PASSES[op.name] / 2 * copy / statistics.median(spent)
     return found
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help=", ".join(OPS))] = None,
+    names: Annotated[list[str] | None, typer.Argument(help=", ".join(STEP_OPS))] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Changes to the `small` preset.")] = None,
     seconds: Annotated[float, typer.Option(help="Of timing, for each op.")] = 2,
     out: Annotated[Path | None, typer.Option(help="A JSON file for the results.")] = None,
 ) -> None:
-    """Time the ops at the sizes of `small`, with 8 sequences on a CPU, and print the ratio to the fastest rival."""
+    """Time the ops at the sizes of `small`, with 8 sequences on a CPU, and print the ratio to the fastest baseline."""
     config, results = rffm.load_config("small", overrides or []), {}
     device = Runtime.of(config).device
-    if device.type == "cpu" and config.data == rffm.load_config("small").data:
-        config = config.model_copy(update={"data": config.data.model_copy(update={"batch_size": 8})})
-    for name in names or OPS:
+    for name in names or STEP_OPS:
         torch.compiler.reset()
         results[name] = found = measure(OPS[name], config, seconds)
         medians = {who: row["microseconds"][1] for who, row in found.items() if "error" not in row}

@@ -29,12 +29,12 @@ CLASSES = {
     **{"OFDM-64": "ofdm-64", "OFDM-256": "ofdm-256", "LFM": "lfm-radar", "CSS": "chirpss"},
 }
 # Its dataset always adds a noise floor. Its modulators alone do not, and are the closer match to no impairments.
-PEERS = ("torchsig modulators", "torchsig dataset")
+BASELINES = ("torchsig modulators", "torchsig dataset")
 SMALL_BATCH = (32, 1024)  # that of `mini`
 
 
 @functools.cache
-def _peer_sources(samples: int) -> dict[str, Callable]:
+def _baseline_sources(samples: int) -> dict[str, Callable]:
     from torchsig.datasets.datasets import TorchSigIterableDataset  # type: ignore[import-not-found]
     from torchsig.utils.defaults import TorchSigDefaults  # type: ignore[import-not-found]
 
@@ -43,20 +43,20 @@ def _peer_sources(samples: int) -> dict[str, Callable]:
     metadata |= {"fft_size": 64, "fft_stride": 64}
     dataset = TorchSigIterableDataset(list(CLASSES.values()), metadata=metadata, seed=os.getpid())
     modulators = itertools.cycle(dataset.signal_generators)
-    return dict(zip(PEERS, (lambda: next(modulators)(), lambda: next(dataset)), strict=True))
+    return dict(zip(BASELINES, (lambda: next(modulators)(), lambda: next(dataset)), strict=True))
 
 
-def _peer_work(name: str, rows: int, samples: int) -> None:
+def _baseline_work(name: str, rows: int, samples: int) -> None:
     """In a worker. The samples stay there, so TorchSig pays nothing for moving them."""
     for _ in range(rows):
-        if (made := len(_peer_sources(samples)[name]().data)) != samples:
+        if (made := len(_baseline_sources(samples)[name]().data)) != samples:
             raise RuntimeError(f"{name} made {made} samples, not {samples}")
 
 
-def _peer(pool: Executor, name: str, rows: int, samples: int) -> None:
+def _baseline(pool: Executor, name: str, rows: int, samples: int) -> None:
     """In pieces of one example a class, so that no worker idles while another has many left."""
     pieces = [min(len(CLASSES), rows - first) for first in range(0, rows, len(CLASSES))]
-    list(pool.map(functools.partial(_peer_work, name, samples=samples), pieces))
+    list(pool.map(functools.partial(_baseline_work, name, samples=samples), pieces))
 
 
 def _ours(rows: int, samples: int, modulations: tuple[str, ...], impairments: Impairments) -> Callable[[], object]:
@@ -68,27 +68,27 @@ def main(
     rows: Annotated[int, typer.Option(min=1, help="Examples in a batch.")] = 512,
     samples: Annotated[int, typer.Option(min=1, help="Samples in an example.")] = 4096,
     seconds: Annotated[float, typer.Option(help="Of timing.")] = 30,
-    peer: Annotated[bool, typer.Option(help="Time TorchSig too, in a process for each of torch's threads.")] = True,
+    baseline: Annotated[bool, typer.Option(help="Time TorchSig too, in a process for each of torch's threads.")] = True,
     out: Annotated[Path | None, typer.Option(help="A JSON file for the results.")] = None,
 ) -> None:
     """Time generation with and without impairments, and print the ratios to TorchSig's fastest way without any."""
-    if peer and not importlib.util.find_spec("torchsig"):
-        raise typer.BadParameter("TorchSig is not installed: see docs/signals.md, or pass --no-peer")
+    if baseline and not importlib.util.find_spec("torchsig"):
+        raise typer.BadParameter("TorchSig is not installed: see docs/signals.md, or pass --no-baseline")
     workers = torch.get_num_threads()
     calls = {
         "rffm": _ours(rows, samples, tuple(CLASSES), Impairments()),
         "rffm impaired": _ours(rows, samples, tuple(CLASSES), CHANNEL),
     }
     with contextlib.ExitStack() as stack:
-        if peer:
+        if baseline:
             os.environ.update(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")  # for the workers, which have a core each
             pool = stack.enter_context(ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")))
-            calls |= {name: functools.partial(_peer, pool, name, rows, samples) for name in PEERS}
+            calls |= {name: functools.partial(_baseline, pool, name, rows, samples) for name in BASELINES}
         for call in [*calls.values()] * 3:  # imports, compilation and filter design are not timed
             call()
         times = in_turn(calls, seconds)
     rates = {name: statistics.quantiles(rows * samples / t for t in spent) for name, spent in times.items()}
-    fastest = max((rates[name][1] for name in PEERS if name in rates), default=None)
+    fastest = max((rates[name][1] for name in BASELINES if name in rates), default=None)
     print(f"{rows} x {samples:,} samples, {len(CLASSES)} classes, {workers} threads or processes")
     for name, (low, median, high) in rates.items():
         ratio = f"{median / fastest:6.1f}x" if fastest else ""
@@ -96,7 +96,7 @@ def main(
 
     small = statistics.quantiles(in_turn({"": _ours(*SMALL_BATCH, MODULATIONS, CHANNEL)}, seconds / 10)[""])
     print(f"{SMALL_BATCH[0]} x {SMALL_BATCH[1]:,} samples, every class, impaired: {small[1] * 1e3:.2f} ms")
-    version = importlib.metadata.version("torchsig") if peer else None
+    version = importlib.metadata.version("torchsig") if baseline else None
     sizes = {"rows": rows, "samples": samples, "torchsig": version}
     save(out, CPU, sizes | {"samples_per_second": rates, "small_batch_seconds": small})
 

@@ -1,4 +1,4 @@
-"""The training step beside the peer's, timed in turn on random data: python -m bench.step --help."""
+"""The training step beside the baseline's, timed interleaved on random data: python -m bench.step --help."""
 
 import functools
 import statistics
@@ -10,8 +10,8 @@ import torch
 import typer
 
 import rffm
+from bench.baseline import BaselineStep
 from bench.harness import in_turn, save
-from bench.peer import PeerStep
 from bench.workloads import Workload
 from rffm.runtime import Runtime
 
@@ -30,14 +30,25 @@ WORKLOADS = {
 VARIANTS = {"cpu": ["eager", "compiled"], "cuda": ["eager", "compiled", "compiled+graphs", "liger"]}
 
 
+def runners_for(runtime: Runtime) -> list[str]:
+    """Return ours and the baseline's variants. On a CPU with bf16 instructions, each also runs under bf16 autocast."""
+    names = ["rffm", *VARIANTS[runtime.device.type]]
+    has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    if runtime.device.type == "cpu" and runtime.dtype == torch.float32 and has_bf16:
+        names += [f"{name}+bf16" for name in names]
+    return names
+
+
 def runner(name: str, workload: Workload, config: rffm.Config) -> tuple[Any, int]:
-    """A call that makes one step and waits for it, and the step's valid tokens. `name` is rffm or a peer's variant."""
+    """Return a call that makes one step and waits for it, and the step's valid tokens."""
+    if name.endswith("+bf16"):
+        name, config = name.removesuffix("+bf16"), config.model_copy(update={"precision": "bf16"})
     runtime = Runtime.of(config)
     batch = workload.batch(config.model.patch_size).to(runtime.device)
     if name != "rffm":
-        peer = PeerStep(config, runtime.device, runtime.dtype, name)
+        baseline = BaselineStep(config, runtime.device, runtime.dtype, name)
         call = functools.partial(
-            peer.loss if workload.kind == "forward" else peer, batch, workload.kind == "no-metadata"
+            baseline.loss if workload.kind == "forward" else baseline, batch, workload.kind == "no-metadata"
         )
         return call, batch.valid_tokens
     task = rffm.build_task(config)
@@ -47,7 +58,7 @@ def runner(name: str, workload: Workload, config: rffm.Config) -> tuple[Any, int
 
 
 def measure(workload: Workload, names: list[str], overrides: list[str], seconds: float) -> dict[str, dict[str, Any]]:
-    """For each runner: quartiles of valid tokens a second, seconds to its first step, and on a GPU its memory."""
+    """Return each runner's quartiles of valid tokens a second, seconds to its first step and, on a GPU, memory."""
     config, calls, found = rffm.load_config(workload.preset, overrides), {}, {}
     on_gpu = Runtime.of(config).device.type == "cuda"
     for name in names:
@@ -72,8 +83,10 @@ def measure(workload: Workload, names: list[str], overrides: list[str], seconds:
 
 def summary(found: dict[str, dict[str, Any]]) -> str:
     rates = {name: row["tokens_per_second"][1] for name, row in found.items() if "error" not in row}
-    peers = [rate for name, rate in rates.items() if name != "rffm"]
-    ratio = f"{rates['rffm'] / max(peers):.2f}x" if peers and "rffm" in rates else "-"
+    baselines = [rate for name, rate in rates.items() if not name.startswith("rffm")]
+    ratio = f"{rates['rffm'] / max(baselines):.2f}x" if baselines and "rffm" in rates else "-"
+    if baselines and "rffm+bf16" in rates:
+        ratio += f" ({rates['rffm+bf16'] / max(baselines):.2f}x in bf16)"
     figures = (
         f"{name} {rates[name]:,.0f}" if name in rates else f"{name} {row['error']}" for name, row in found.items()
     )
@@ -82,18 +95,20 @@ def summary(found: dict[str, dict[str, Any]]) -> str:
 
 def main(
     workloads: Annotated[list[str] | None, typer.Argument(help="Such as small:8x256 or mini:32x64:ragged.")] = None,
-    run: Annotated[list[str] | None, typer.Option(help="rffm, eager, compiled, compiled+graphs or liger.")] = None,
+    run: Annotated[
+        list[str] | None, typer.Option(help="rffm, eager, compiled, compiled+graphs or liger; +bf16 too.")
+    ] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="As for rffm pretrain.")] = None,
     seconds: Annotated[float, typer.Option(help="Of timing, for each workload.")] = 20,
     out: Annotated[Path | None, typer.Option(help="A JSON file for the results.")] = None,
 ) -> None:
-    """Time the step beside the peer's variants, and print the ratio to the fastest."""
-    device, results = Runtime.of(rffm.load_config("mini", overrides or [])).device, {}
-    for text in workloads or WORKLOADS[device.type]:
+    """Time the step beside the baseline's variants, and print the ratio to the fastest."""
+    runtime, results = Runtime.of(rffm.load_config("mini", overrides or [])), {}
+    for text in workloads or WORKLOADS[runtime.device.type]:
         torch.compiler.reset()
-        results[text] = measure(Workload.parse(text), run or ["rffm", *VARIANTS[device.type]], overrides or [], seconds)
+        results[text] = measure(Workload.parse(text), run or runners_for(runtime), overrides or [], seconds)
         print(f"{text:<26}{summary(results[text])}", flush=True)
-        save(out, device, results)
+        save(out, runtime.device, results)
     raise typer.Exit(any("error" in row for found in results.values() for row in found.values()))
 
 

@@ -95,11 +95,13 @@ def ours(fused: bool) -> Callable[[str, int, int], Count]:
 
 
 def peer_step(preset: str, layers: int, batch_size: int, variant: str) -> Callable[[], float]:
-    from bench.peer import PeerStep
+    from bench.baseline import BaselineStep
 
     config = rffm.load_config(preset, [f"model.layers={layers}"])
     batch = Workload(preset, batch_size, config.data.patches).batch(config.model.patch_size)
-    return functools.partial(PeerStep(config, torch.device("cpu"), torch.bfloat16, variant), batch, needs_mask=False)
+    return functools.partial(
+        BaselineStep(config, torch.device("cpu"), torch.bfloat16, variant), batch, needs_mask=False
+    )
 
 
 def eager_peer(*shape: Any) -> Count:

@@ -23,7 +23,7 @@ class Workload(NamedTuple):
 
     def batch(self, patch_size: int) -> rffm.PatchBatch:
         size, samples = self.batch_size, self.patches * patch_size
-        shares = (torch.arange(size) + 0.5) / size if self.kind == "ragged" else torch.ones(size)
+        fractions = (torch.arange(size) + 0.5) / size if self.kind == "ragged" else torch.ones(size)
         signal = torch.randn(size, samples, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
         metadata = [1e6, None, None] if self.kind == "no-metadata" else [1e6, 433e6, 2e5]
-        return rffm.prepare_batch(signal, patch_size, (shares * samples).long(), [metadata] * size)
+        return rffm.prepare_batch(signal, patch_size, (fractions * samples).long(), [metadata] * size)

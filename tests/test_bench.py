@@ -11,22 +11,47 @@ import torch
 import rffm
 from bench import report
 from bench.workloads import Workload
-from tests.support import toy_config
+from rffm.runtime import Runtime
+from rffm_kernels.table import OPS
+from tests.support import python, toy_config, toy_overrides
 
 
 @pytest.mark.parametrize("kind", ["full", "ragged", "no-metadata"])
-def test_the_peer_trains_the_same_model(kind):
-    from bench.peer import PeerStep
+def test_the_baseline_trains_the_same_model(kind):
+    from bench.baseline import BaselineStep
 
     config = toy_config()
-    step, peer = (
+    step, baseline = (
         rffm.build_step(rffm.build_task(config), config),
-        PeerStep(config, torch.device("cpu"), torch.float32, "eager"),
+        BaselineStep(config, torch.device("cpu"), torch.float32, "eager"),
     )
-    peer.task.load_state_dict({key.removeprefix("model."): x for key, x in step.task.state_dict().items()})
+    baseline.task.load_state_dict({key.removeprefix("model."): x for key, x in step.task.state_dict().items()})
     batch = Workload("mini", 4, 9, kind).batch(4)
     for _ in range(3):
-        assert peer(batch, needs_mask=kind == "no-metadata") == pytest.approx(step(batch).loss, rel=1e-4)
+        assert baseline(batch, needs_mask=kind == "no-metadata") == pytest.approx(step(batch).loss, rel=1e-4)
+
+
+def test_a_cpu_with_bf16_also_runs_the_baseline_in_bf16(monkeypatch):
+    from bench import step
+
+    runtime = Runtime.of(toy_config())
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    assert step.runners_for(runtime) == ["rffm", "eager", "compiled"]
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert "compiled+bf16" in step.runners_for(runtime)
+    assert step.runner("eager+bf16", Workload("mini", 1, 3), toy_config())[0].func.dtype == torch.bfloat16
+    rates = {"rffm": 6, "rffm+bf16": 8, "eager": 2, "eager+bf16": 4}
+    assert "1.50x (2.00x in bf16)" in step.summary({name: {"tokens_per_second": [x] * 3} for name, x in rates.items()})
+
+
+def test_the_microbenchmarks_give_every_op_a_throughput(tmp_path):
+    sizes = [f"--set={setting}" for setting in toy_overrides(data__batch_size=1)]
+    quick = "--benchmark-max-time=0", "--benchmark-min-rounds=1", f"--benchmark-json={tmp_path / 'out.json'}"
+    result = python("-m", "pytest", "bench/micro", "-k", "float32-cpu-cpu", *sizes, *quick)
+    assert result.returncode == 0, result.stdout
+    rows = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
+    assert {row["group"].split("-")[0] for row in rows} == set(OPS)
+    assert all(row["extra_info"].get("GB/s", 0) + row["extra_info"].get("GFLOP/s", 0) > 0 for row in rows)
 
 
 def test_the_report_survives_a_crash_and_a_hang(tmp_path):
@@ -48,8 +73,8 @@ def test_the_classifier_benchmark_times_both_jobs_on_both_sides(tmp_path):
     classifiers.main(["2x4"], ["cldnn"], rounds=1, out=tmp_path / "out.json")
     rows = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [(row["job"], *row["examples_per_second"]) for row in rows] == [
-        ("evaluate", "rffm", "peer"),
-        ("train", "rffm", "peer"),
+        ("evaluate", "rffm", "baseline"),
+        ("train", "rffm", "baseline"),
     ]
 
 

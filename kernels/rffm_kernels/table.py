@@ -120,6 +120,15 @@ def _value_and_squares(stream: ops.Stream) -> tuple[Tensor, Tensor]:
     return value, (value.detach().double().square() if stream.squares is None else stream.squares).sum(1)
 
 
+def _attention_flops(offsets: Tensor, query_elements: int) -> int:
+    """Two GEMMs over the causal half of each sequence."""
+    return 2 * query_elements * sum(length * (length + 1) for length in offsets.diff().tolist())
+
+
+def _gemm_flops(tokens: int, weights: Sequence[Tensor]) -> int:
+    return 2 * tokens * sum(weight.numel() for weight in weights if weight.dim() > 1)
+
+
 @dataclass(frozen=True)
 class Op:
     function: Callable[..., Any]
@@ -130,6 +139,7 @@ class Op:
     slack: int = 1  # times the tolerance, for an op that rounds many times in a row
     observe: Callable[[Any], Any] = lambda output: output  # brings it to a form that all back ends share
     cpp_only: bool = False  # its one kernel is C++ in float32, and everywhere else it calls torch
+    flops: Callable[..., int] | None = None  # of a forward call, from its arguments; None where memory bounds the op
 
     @property
     def name(self) -> str:
@@ -177,6 +187,7 @@ _OPS = [
             "empty": ([0], 2, 1, 32),
         },
         lambda s, lengths, padding: (lengths, s.query_heads, s.kv_heads, s.head_width, padding),
+        flops=lambda q, k, v, offsets, _: _attention_flops(offsets, q[0].numel()),
     ),
     Op(
         ops.swiglu,
@@ -195,6 +206,7 @@ _OPS = [
         },
         lambda s, lengths, _: ((sum(lengths), s.width), (s.feed_forward, s.feed_forward)),
         cpp_only=True,
+        flops=lambda x, weights: _gemm_flops(x[..., 0].numel(), weights),
     ),
     Op(
         ops.patch_mse,
@@ -241,6 +253,7 @@ _OPS = [
         always_float32=(3,),
         slack=3,
         observe=_value_and_squares,
+        flops=lambda x, offsets, _, rope, *w: _gemm_flops(len(x.residual), w) + _attention_flops(offsets, len(w[1])),
     ),
     Op(
         ops.mlp_block,
@@ -249,6 +262,7 @@ _OPS = [
         lambda s, lengths, _: (sum(lengths), s.width, s.feed_forward),
         slack=3,
         observe=_value_and_squares,
+        flops=lambda x, *weights: _gemm_flops(len(x.residual), weights),
     ),
     Op(
         ops.convolve,
@@ -266,6 +280,7 @@ _OPS = [
         lambda s, lengths, _: ((len(lengths), 2, max(lengths), 256), 80, 2, 7),  # CNN's second layer
         slack=3,
         cpp_only=True,
+        flops=lambda x, weight, _: _gemm_flops(x[..., 0].numel() // weight.shape[2], [weight]),  # of a direct one
     ),
     Op(
         ops.relu_norm,
@@ -280,6 +295,7 @@ _OPS = [
         {"odd": (29, 7, 11), "wide": (3, 4, 37), "long": (2, 200, 16), "one": (1, 1, 1), "empty": (0, 3, 2)},
         lambda s, lengths, _: (len(lengths), max(lengths), 11),
         cpp_only=True,
+        flops=lambda inputs, weight, _: _gemm_flops(inputs[..., 0].numel(), [weight]),
     ),
 ]
 OPS = {op.name: op for op in _OPS}

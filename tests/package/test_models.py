@@ -24,7 +24,7 @@ def test_preset_sizes(preset, millions):
 @pytest.mark.parametrize("backend", [*BACKENDS, pytest.param(Variant("triton"), marks=needs_triton, id="fused")])
 def test_small_equals_hugging_face(backend, device):
     """The C++ runs all 16 layers. Triton is slow in its interpreter, so the others run two, or one unfused."""
-    from bench.peer import qwen3_model
+    from bench.baseline import qwen3_model
 
     layers = {"cpu": 16, "triton": 1}.get(backend, 2)
     config = rffm.load_config("small", [f"device={device}", f"model.layers={layers}"])

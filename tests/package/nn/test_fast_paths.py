@@ -10,13 +10,13 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench.classifier_peer import PEERS
+from bench.classifier_baseline import BASELINES
 from rffm.nn.model import build_model, stages
 from rffm_kernels import BackendError, cpu
 from rffm_kernels.backends import Choice
 from tests.support import GPU
 
-pytestmark = pytest.mark.parametrize("name", PEERS)
+pytestmark = pytest.mark.parametrize("name", BASELINES)
 X = torch.randn(5, 1, 2, 6, generator=torch.Generator().manual_seed(0))
 close = functools.partial(assert_close, rtol=1e-3, atol=5e-4, check_dtype=False)
 
@@ -28,17 +28,17 @@ def kernels_at_any_size(monkeypatch):
 
 
 def pair(name, samples=6):
-    """Our model and the peer, in eval mode, with the same weights and with norms that are far from the identity."""
+    """Our model and the baseline, in eval mode, with the same weights and with norms that are far from the identity."""
     torch.manual_seed(0)
-    model, peer = build_model(name, samples, 3), PEERS[name](samples, 3)
+    model, baseline = build_model(name, samples, 3), BASELINES[name](samples, 3)
     for key, x in model.state_dict().items():
         if x.dim() == 1:
             x.uniform_(0.5, 1.5) if key.endswith("running_var") else x.uniform_(-1, 1)
-    peer.load_state_dict(model.state_dict())
-    for layer in *model.children(), *peer.children():
+    baseline.load_state_dict(model.state_dict())
+    for layer in *model.children(), *baseline.children():
         if isinstance(layer, nn.BatchNorm1d):
             layer.eps = 0.1  # over a few examples some units barely vary, which would magnify any rounding
-    return model.eval(), peer.eval()
+    return model.eval(), baseline.eval()
 
 
 def observe(model, x=X):
@@ -83,12 +83,12 @@ def test_logits_gradients_and_statistics_of_strided_input(name, samples, fewest,
         output.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
 
     monkeypatch.setattr(stages, "FEWEST_SAMPLES", fewest)
-    model, peer = pair(name, samples)
-    for layer in peer.children():
+    model, baseline = pair(name, samples)
+    for layer in baseline.children():
         if isinstance(layer, nn.BatchNorm2d):
             layer.register_forward_hook(canonical)
     x = torch.randn(samples, 2, 1, 14).permute(3, 2, 1, 0)[::2]
-    close(observe(model.train(training), x), observe(peer.double().train(training), x.double()))
+    close(observe(model.train(training), x), observe(baseline.double().train(training), x.double()))
 
 
 def test_nothing_is_stale_after_any_change_of_weights(name):
@@ -96,7 +96,7 @@ def test_nothing_is_stale_after_any_change_of_weights(name):
         model(X).sum().backward()
         torch.optim.SGD(model.parameters(), 1e-3).step()
 
-    other = PEERS[name](6, 3).state_dict()
+    other = BASELINES[name](6, 3).state_dict()
     changes = (
         lambda model: model.conv2.weight.data.mul_(-1),
         lambda model: [x.data.mul_(2) for x in model.buffers()],
@@ -104,11 +104,11 @@ def test_nothing_is_stale_after_any_change_of_weights(name):
         step,
         lambda model: model.load_state_dict(other),
     )
-    model, peer = pair(name)
+    model, baseline = pair(name)
     for change in changes:
         before = model.outputs(X)
-        change(model), change(peer)
-        close(model.outputs(X), peer(X))
+        change(model), change(baseline)
+        close(model.outputs(X), baseline(X))
         assert not torch.allclose(model.outputs(X), before)
 
 
@@ -180,8 +180,8 @@ def test_pytorchs_modes(name, use):
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_on_a_gpu(name):
-    model, peer = (model.cuda() for model in pair(name))
-    close(model.outputs(X), peer(X.cuda()).cpu(), atol=1e-2)
+    model, baseline = (model.cuda() for model in pair(name))
+    close(model.outputs(X), baseline(X.cuda()).cpu(), atol=1e-2)
 
 
 def test_without_the_kernels(name, monkeypatch):
@@ -246,23 +246,23 @@ def test_edited_layers_take_effect(name, edit, monkeypatch):
 
 
 def test_compile_and_trace(name, recwarn):
-    model, peer = pair(name)
+    model, baseline = pair(name)
     compiled = torch.compile(model, backend="eager", fullgraph=name == "CNN")  # torch does not compile a GRU
     traced = torch.jit.trace(model, X, check_trace=False)
-    close([compiled(X), traced(X[:3])], [peer(X), peer(X[:3])])
+    close([compiled(X), traced(X[:3])], [baseline(X), baseline(X[:3])])
     assert "rffm::" not in str(traced.inlined_graph)
     assert not [w for w in recwarn if w.category is torch.jit.TracerWarning and "/rffm/" in w.filename]
 
 
 def test_export_with_any_batch(name):
-    model, peer = pair(name)
+    model, baseline = pair(name)
     program = torch.export.export(model, (X,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     assert not any("rffm" in str(node.target) for node in program.graph.nodes)
-    close(program.module()(X[:3]), peer(X[:3]))
+    close(program.module()(X[:3]), baseline(X[:3]))
 
 
 def test_onnx_with_any_batch(name):
     pytest.importorskip("onnxscript"), pytest.importorskip("onnxruntime")
-    model, peer = pair(name)
+    model, baseline = pair(name)
     program = torch.onnx.export(model, (X,), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False)
-    close(program(X[:3])[0], peer(X[:3]))
+    close(program(X[:3])[0], baseline(X[:3]))

@@ -9,10 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import rffm
-from bench.classifier_peer import PEERS
+from bench.classifier_baseline import BASELINES
 from rffm.nn.model import CLDNN, CNN, Model, build_model
 
-each_model = pytest.mark.parametrize("name", PEERS)
+each_model = pytest.mark.parametrize("name", BASELINES)
 
 RFML_LOGITS = {
     "CNN": "0.823776 0.399076 -0.053160 0.168090 -0.187802 0.171730 0.088423 -0.091505 -0.170263 0.061375 -0.040800",
@@ -88,7 +88,7 @@ def test_rfmls_sizes(kind, keys, total, unfrozen, large):
 @each_model
 def test_a_seed_gives_the_plain_layers_weights_in_their_order(name):
     states = []
-    for build in lambda: build_model(name, 8, 3), lambda: PEERS[name](8, 3):
+    for build in lambda: build_model(name, 8, 3), lambda: BASELINES[name](8, 3):
         torch.manual_seed(5)
         states.append(build().state_dict())
     assert list(states[0]) == list(states[1])

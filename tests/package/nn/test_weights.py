@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import rffm
-from bench.classifier_peer import PEERS
+from bench.classifier_baseline import BASELINES
 from rffm.nn.model import CLDNN, build_model
 
 
@@ -27,12 +27,12 @@ def spoil(model):
         x.add_(1)
 
 
-@pytest.mark.parametrize("name", PEERS)
+@pytest.mark.parametrize("name", BASELINES)
 def test_files_pass_to_and_from_plain_pytorch(name, tmp_path):
-    model, peer, path = build_model(name, 4, 3), PEERS[name](4, 3), tmp_path / "weights.pt"
-    torch.save(peer.state_dict(), path, _use_new_zipfile_serialization=False)  # as torch wrote them in rfml's day
+    model, baseline, path = build_model(name, 4, 3), BASELINES[name](4, 3), tmp_path / "weights.pt"
+    torch.save(baseline.state_dict(), path, _use_new_zipfile_serialization=False)  # as torch wrote them in rfml's day
     model.load(str(path), map_location=None)
-    assert_close(model.state_dict(), peer.state_dict())
+    assert_close(model.state_dict(), baseline.state_dict())
     spoil(model)
     model.save(path)
     saved = torch.load(path, weights_only=True)

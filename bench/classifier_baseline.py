@@ -38,7 +38,7 @@ class CLDNN(nn.Module):
         return self.dense2(self.bn4(self.dense1(x.flatten(1)).relu_()))
 
 
-PEERS = {"CNN": CNN, "CLDNN": CLDNN}
+BASELINES = {"CNN": CNN, "CLDNN": CLDNN}
 
 
 def train_epoch(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor, batch: int) -> None:

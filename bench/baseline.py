@@ -33,7 +33,7 @@ def qwen3_model(model: ModelConfig) -> Qwen3Model:
 
 
 class TinyBackbone(nn.Module):
-    """The peer of the tiny model is plain PyTorch."""
+    """The baseline of the tiny model is plain PyTorch."""
 
     def __init__(self, model: ModelConfig) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class TinyBackbone(nn.Module):
         return SimpleNamespace(last_hidden_state=hidden)
 
 
-class PeerTask(nn.Module):
+class BaselineTask(nn.Module):
     def __init__(self, model: ModelConfig) -> None:
         super().__init__()
         width, elements = model.width, 2 * model.patch_size
@@ -80,7 +80,7 @@ class PeerTask(nn.Module):
         return loss, torch.stack([x.detach().sum().isfinite() for x in (metadata, patches, hidden, loss)]).all()
 
 
-def with_liger(task: PeerTask) -> Callable[..., Any]:
+def with_liger(task: BaselineTask) -> Callable[..., Any]:
     """Liger patches the model and also transformers' own module. The second would reach every other variant, so here it
     holds only during this one's calls."""
     from liger_kernel.transformers import apply_liger_kernel_to_qwen3
@@ -91,11 +91,11 @@ def with_liger(task: PeerTask) -> Callable[..., Any]:
     return mock.patch.object(modeling_qwen3, "apply_rotary_pos_emb", rope)(task.forward)
 
 
-class PeerStep:
+class BaselineStep:
     """The same five checks and clipping, batched, with the update gated on the device and one host sync."""
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, variant: str) -> None:
-        self.task, self.device, self.dtype = PeerTask(config.model).to(device), device, dtype
+        self.task, self.device, self.dtype = BaselineTask(config.model).to(device), device, dtype
         self.parameters = list(self.task.parameters())
         self.optimizer = torch.optim.AdamW(self.parameters, config.optimizer.learning_rate, fused=True)
         if "liger" in variant:
@@ -115,7 +115,7 @@ class PeerStep:
         self.optimizer.step()
         value, passed = torch.stack([loss.detach(), (finite & self._weights_finite()).float()]).tolist()
         if not passed:
-            raise FloatingPointError("the peer's step was not finite")
+            raise FloatingPointError("the baseline's step was not finite")
         return value
 
     @torch.no_grad()
