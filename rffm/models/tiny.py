@@ -8,6 +8,7 @@ from rffm.config import Config
 from rffm.errors import ConfigError
 from rffm.models.base import CausalPatchModel, causal_mask
 from rffm_kernels.reference import sdpa
+from rffm_kernels.torch_internals import is_stock
 
 
 class Layer(nn.TransformerEncoderLayer):
@@ -22,7 +23,8 @@ class Layer(nn.TransformerEncoderLayer):
     ) -> Tensor:
         if src_mask is None or src_mask.dim() != 4 or src_key_padding_mask is not None:
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
-        attention = self.self_attn
+        if not is_stock(attention := self.self_attn, nn.MultiheadAttention):
+            return super().forward(src, src_mask.repeat_interleave(attention.num_heads, 0)[:, 0])
         heads = F.linear(src, attention.in_proj_weight, attention.in_proj_bias).unflatten(
             -1, (3, attention.num_heads, -1)
         )

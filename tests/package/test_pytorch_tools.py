@@ -56,7 +56,7 @@ def test_lora_trains_every_adapter_and_merges_into_the_fused_model(targets, adap
 
 def test_recomputation_repeats_an_adapters_dropout():
     def gradients(recompute):
-        model = qwen3(model__recompute=recompute)
+        model = qwen3("reference", device="cpu", model__recompute=recompute)
         mlp = model.backbone.layers[0].mlp
         mlp.up_proj = nn.Sequential(nn.Dropout(), mlp.up_proj)
         torch.manual_seed(0)
@@ -66,7 +66,7 @@ def test_recomputation_repeats_an_adapters_dropout():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@each_classifier
+@pytest.mark.parametrize("kind", ["cnn", "cldnn", "mini", "tiny"])
 def test_dynamic_quantization(kind):
     model = classifier(kind)
     quantized = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
@@ -91,6 +91,15 @@ def test_a_hook_may_replace_a_modules_output(name, last):
     hooked.backbone.layers[1].get_submodule(name).register_forward_hook(lambda *call: 0 * call[2])
     nn.init.zeros_(zeroed.backbone.layers[1].get_submodule(f"{name}.{last}").weight)
     assert_close(hooked(ragged_batch()), zeroed(ragged_batch()))
+
+
+def test_a_hook_on_the_tiny_models_attention_runs():
+    model, seen = rffm.build_task(toy_config(preset="tiny")).model, []
+    expected = model(ragged_batch())
+    model.backbone.layers[0].self_attn.register_forward_hook(lambda *_: seen.append(1))
+    with torch.no_grad():
+        assert_close([model(ragged_batch()), model.eval()(ragged_batch())], [expected] * 2)
+    assert len(seen) == 2
 
 
 EDITS = {

@@ -254,15 +254,10 @@ def test_compile_and_trace(name, recwarn):
     assert not [w for w in recwarn if w.category is torch.jit.TracerWarning and "/rffm/" in w.filename]
 
 
-def test_export_with_any_batch(name):
+def test_export_and_onnx_with_any_batch(name):
     model, baseline = pair(name)
     program = torch.export.export(model, (X,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     assert not any("rffm" in str(node.target) for node in program.graph.nodes)
     close(program.module()(X[:3]), baseline(X[:3]))
-
-
-def test_onnx_with_any_batch(name):
     pytest.importorskip("onnxscript"), pytest.importorskip("onnxruntime")
-    model, baseline = pair(name)
-    program = torch.onnx.export(model, (X,), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False)
-    close(program(X[:3])[0], baseline(X[:3]))
+    close(torch.onnx.export(program, verbose=False)(X[:3])[0], baseline(X[:3]))
