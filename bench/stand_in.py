@@ -23,6 +23,7 @@ SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448
 INSTRUCTIONS = {
     "mma": r"\b(?:HMMA|UTC\w*MMA)",
     "wgmma": r"\bHGMMA",
+    "tma": r"\bUTMALDG",
     "spills": r"\bSTL\b",
     "loads_16b": r"\bLDG(?:STS)?\.\S*128",
     "loads_2b": r"\bLDG\.\S*U16",
@@ -58,7 +59,7 @@ class StandInDriver:
 
 
 def resources(binary: bytes, meta: Any) -> dict[str, Any]:
-    """Registers, shared memory and instruction counts of one compiled kernel."""
+    """Return the registers, shared memory and instruction counts of one compiled kernel."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary)
         cubin.flush()
@@ -66,7 +67,7 @@ def resources(binary: bytes, meta: Any) -> dict[str, Any]:
         listing = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
     counts = {name: len(re.findall(pattern, listing)) for name, pattern in INSTRUCTIONS.items()}
     registers = int(re.findall(r"REG:(\d+)", listing)[0])
-    return {"kernel": meta.name, "registers": registers, "shared": meta.shared, **counts}
+    return {"kernel": meta.name, "registers": registers, "shared": meta.shared, "stages": meta.num_stages, **counts}
 
 
 def allow_triton(fused: bool = True) -> None:
@@ -77,7 +78,7 @@ def allow_triton(fused: bool = True) -> None:
 
 
 def dry_step(preset: str, layers: int, batch_size: int) -> Callable[[], None]:
-    """A call that makes the launches of one bf16 step. Its results are noise."""
+    """Return a call that makes the launches of one bf16 step. Its results are noise."""
     settings = ["backend=triton", "device=cpu", "precision=bf16", "train.micro_batch_tokens=1e9"]
     config = rffm.load_config(preset, [*settings, f"model.layers={layers}"])
     step = rffm.build_step(rffm.build_task(config), config)

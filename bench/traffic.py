@@ -1,7 +1,7 @@
 """Bytes and launches of one layer, forward and backward, counted without a GPU: python -m bench.traffic.
 
 A launch moves each of its tensor operands once. A layer is the difference between a step of three layers and one of
-two, which includes its share of the optimizer. Counts at two small batches give the line that is read at the preset's.
+two, which includes its part of the optimizer. Counts at two small batches give the line that is read at the preset's.
 """
 
 import functools
@@ -94,7 +94,7 @@ def ours(fused: bool) -> Callable[[str, int, int], Count]:
     return count
 
 
-def peer_step(preset: str, layers: int, batch_size: int, variant: str) -> Callable[[], float]:
+def baseline_step(preset: str, layers: int, batch_size: int, variant: str) -> Callable[[], float]:
     from bench.baseline import BaselineStep
 
     config = rffm.load_config(preset, [f"model.layers={layers}"])
@@ -104,11 +104,11 @@ def peer_step(preset: str, layers: int, batch_size: int, variant: str) -> Callab
     )
 
 
-def eager_peer(*shape: Any) -> Count:
-    return counted(peer_step(*shape, "eager"))
+def eager_baseline(*shape: Any) -> Count:
+    return counted(baseline_step(*shape, "eager"))
 
 
-def compiled_peer(*shape: Any) -> Count:
+def compiled_baseline(*shape: Any) -> Count:
     """By Inductor's own count of its kernels' operands. It schedules them for a CPU, and the optimizer is left out."""
     compile_fx.inductor_metrics_log.setLevel(logging.INFO)  # or it does not count
     compile_fx.inductor_metrics_log.addFilter(lambda record: False)
@@ -119,13 +119,18 @@ def compiled_peer(*shape: Any) -> Count:
         torch.compiler.config.patch(force_disable_caches=True),
         torch.autograd.graph.saved_tensors_hooks(counter.keep, lambda tensor: tensor),
     ):
-        peer_step(*shape, "compiled")()
+        baseline_step(*shape, "compiled")()
     # A fallback such as SDPA is a node, and so is each of its outputs.
     nodes = [node for node, words in metrics.nodes_num_elem if words and not isinstance(node.node, ir.MultiOutput)]
     return Count(metrics.num_bytes_accessed, len(nodes), sum(counter.kept.values()))
 
 
-PATHS = {"fused": ours(True), "plain": ours(False), "peer-eager": eager_peer, "peer-compiled": compiled_peer}
+PATHS = {
+    "fused": ours(True),
+    "unfused": ours(False),
+    "baseline-eager": eager_baseline,
+    "baseline-compiled": compiled_baseline,
+}
 
 
 def per_token_and_layer(count: Callable[[str, int, int], Count], preset: str) -> Count:
@@ -143,7 +148,7 @@ def main(
     """Print the counts, and fail if the fused path of `small` is over its budget."""
     found = {name: per_token_and_layer(PATHS[name], preset) for name in paths or PATHS}
     for name, (moved, launches, kept) in found.items():
-        print(f"{name:<14} {moved / 1000:6.1f} KB moved  {launches:4} launches  {kept / 1000:5.1f} KB kept")
+        print(f"{name:<18} {moved / 1000:6.1f} KB moved  {launches:4} launches  {kept / 1000:5.1f} KB kept")
     if preset == "small" and "fused" in found:
         sys.exit(found["fused"].moved > MOST_BYTES or found["fused"].launches > MOST_LAUNCHES)
 

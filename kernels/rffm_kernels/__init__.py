@@ -2,7 +2,7 @@
 
 from rffm_kernels.backends import BackendError, choose_backend
 from rffm_kernels.flat import Layout
-from rffm_kernels.ops.attention import causal_attention
+from rffm_kernels.ops.attention import causal_attention, locate_tiles
 from rffm_kernels.ops.blocks import attention_block, mlp_block
 from rffm_kernels.ops.classifier import convolve, gru, relu_norm
 from rffm_kernels.ops.decoder import add_rms_norm, project, qk_norm_rope, rope_tables, swiglu
@@ -23,6 +23,7 @@ __all__ = [
     "choose_backend",
     "convolve",
     "gru",
+    "locate_tiles",
     "mlp_block",
     "patch_mse",
     "prepare_patches",

@@ -91,12 +91,13 @@ def tune(problem: Problem, may_use_cudnn: bool, source: str) -> tuple[Variant | 
 
     The search is greedy: each change is tried on the best variant so far. `source` is a hash of the kernels' source.
     """
-    changes, best, measured = list(_changes(problem, may_use_cudnn)), None, {}
     op, device, dtype, sizes = problem
     sizes = sizes._replace(spare_memory=0)  # it changes no measurement
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    changes = list(search_space(problem, not gpu or torch.cuda.get_device_capability(device) >= (9, 0), may_use_cudnn))
     cache = get_cache_manager(_hash(op, dtype, sizes, gpu, torch.__version__, triton.__version__, source))
-    compiled = False
+    best, compiled = None, False
+    measured: dict[Variant, Measurement] = {}
     for i, change in enumerate(changes):
         ours = change.fused and not change.cudnn
         if not (ours or best):
@@ -125,14 +126,18 @@ def tune(problem: Problem, may_use_cudnn: bool, source: str) -> tuple[Variant | 
     return best, measured
 
 
-def _changes(problem: Problem, may_use_cudnn: bool) -> Iterator[Variant]:
+def search_space(problem: Problem, has_tma: bool, may_use_cudnn: bool) -> Iterator[Variant]:
     """Yield the candidates in the order of the search, each as its difference from the default."""
     op, _, dtype, sizes = problem
+    tiles = {
+        kernel: [tile for tile in candidates(kernel, dtype, sizes.head_width) if has_tma or not tile.persistent]
+        for kernel in KERNELS.get(op, ())
+    }
     yield DEFAULT
-    for kernel in KERNELS.get(op, ()):
-        for tile in candidates(kernel, dtype, sizes.head_width)[1:]:
-            yield Variant("triton", tiles=((kernel, tile),))
+    yield from (Variant("triton", tiles=((kernel, tile),)) for kernel in tiles for tile in tiles[kernel][1:])
     if sizes.spare_memory:
+        for tile in tiles.get(kernel := "project_swiglu_backward", ()):  # with less to do, it may want another tile
+            yield Variant("triton", saves_gate_up=True, tiles=((kernel, tile),))
         yield Variant("triton", fused=False)
     if may_use_cudnn and sizes.length > 0 and (sizes.spare_memory or op == "causal_attention"):
         yield Variant("triton", fused=False, cudnn=True)  # SDPA pays for padding, so only where there is little

@@ -5,9 +5,10 @@ import hashlib
 import json
 import logging
 import operator
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -78,14 +79,27 @@ def variant_for(op: str, name: str | Variant, like: torch.Tensor, **sizes: int) 
         if name != "auto":
             raise BackendError(f"the {name} back end has no forward-mode derivatives, and none under torch.func")
         return "reference"
-    sizes = {key: operator.index(size) for key, size in sizes.items()}
-    if torch.compiler.is_compiling():
-        from rffm_kernels.constant import call_while_tracing
-
-        return call_while_tracing(_handle, op, name, like.device, like.dtype, **sizes)
-    if name == "auto" and like.is_cpu and like.numel() < FEWEST_ELEMENTS.get(op, 0):
+    eager_on_cpu = like.is_cpu and not torch.compiler.is_compiling()
+    if name == "auto" and eager_on_cpu and like.numel() < FEWEST_ELEMENTS.get(op, 0):
         return "reference"
-    return _handle(op, name, like.device, like.dtype, **sizes)
+    return _constant(_handle, op, name, like.device, like.dtype, **{key: operator.index(x) for key, x in sizes.items()})
+
+
+def backend_for(name: str | Variant, device: torch.device) -> str:
+    """Return the back end that `choose_backend` gives, in a way that compiles."""
+    return _constant(_backend, name, device) if isinstance(name, str) else name.backend
+
+
+def _constant(function: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    if not torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    from rffm_kernels.constant import call_while_tracing
+
+    return call_while_tracing(function, *args, **kwargs)
+
+
+def _backend(name: str, device: torch.device) -> str:
+    return choose_backend(name, device).backend
 
 
 def _handle(op: str, name: str, device: torch.device, dtype: torch.dtype, **sizes: int) -> str:

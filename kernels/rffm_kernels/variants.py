@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+ATTENTION_TILE_SIZES = (16, 32, 64, 128)  # of queries, or of keys: those that a tile map covers
 UNFUSED, CUDNN = "unfused", "cudnn"  # the names of the two variants that are no back end's own kernels
 
 
@@ -51,13 +52,17 @@ class Tile(NamedTuple):
     depth: int  # of one step along K; attention takes a whole head
     warps: int
     stages: int
+    persistent: int = 0  # if not 0, so many programs on each SM loop over the tiles, and load their operands by TMA
 
     def __str__(self) -> str:
-        return f"{'x'.join(str(size) for size in self[:3] if size)} {self.warps} warps {self.stages} stages"
+        shape, per_sm = "x".join(str(size) for size in self[:3] if size), self.persistent
+        return f"{shape} {self.warps} warps {self.stages} stages" + (f" persistent x{per_sm}" if per_sm else "")
 
     @property
     def options(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "num_stages": self.stages}
+        """The keyword arguments of a launch."""
+        options = {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "num_stages": self.stages}
+        return options | {"DEPTH": self.depth, "PERSISTENT": self.persistent > 0} if self.depth else options
 
 
 class Variant(NamedTuple):
@@ -66,12 +71,14 @@ class Variant(NamedTuple):
     backend: str
     fused: bool = True  # or else a block composes the small ops
     cudnn: bool = False  # attention is SDPA, with cuDNN first
+    saves_gate_up: bool = False  # or else the MLP's backward pass computes them again
     tiles: tuple[tuple[str, Tile], ...] = ()  # for the kernels that leave their default
 
     def __str__(self) -> str:
         if self.cudnn or not self.fused:
             return CUDNN if self.cudnn else UNFUSED
-        return ", ".join([self.backend, *(f"{kernel} {tile}" for kernel, tile in self.tiles)])
+        saved = ["gate and up saved"] if self.saves_gate_up else []
+        return ", ".join([self.backend, *saved, *(f"{kernel} {tile}" for kernel, tile in self.tiles)])
 
     def handle(self) -> str:
         """Return a key of VARIANTS. A torch op's schema has no type for a Variant, so kernel ops take this."""

@@ -14,7 +14,16 @@ from rffm.config import Config
 from rffm.errors import ConfigError
 from rffm.models.base import CausalPatchModel, causal_mask
 from rffm.runtime import sizes_of
-from rffm_kernels import Packing, Stream, add_rms_norm, attention_block, causal_attention, mlp_block, rope_tables
+from rffm_kernels import (
+    Packing,
+    Stream,
+    add_rms_norm,
+    attention_block,
+    causal_attention,
+    locate_tiles,
+    mlp_block,
+    rope_tables,
+)
 from rffm_kernels.backends import Sizes
 from rffm_kernels.reference import rms_norm, rope, sdpa
 from rffm_kernels.torch_internals import is_stock, is_traced
@@ -28,9 +37,11 @@ class Packed:
     It is no tuple or dataclass, so a wrapper that casts a layer's arguments, as FSDP does, leaves the angles float32.
     """
 
-    def __init__(self, mask: Tensor, capacity: int | None, head_width: int, backend: str) -> None:
-        self.packing, self.backend = Packing.of(mask, capacity), backend
-        self.angles = rope_tables(self.packing.positions, head_width)
+    def __init__(self, mask: Tensor, capacity: int | None, backbone: "Qwen3Backbone") -> None:
+        self.packing, self.backend = Packing.of(mask, capacity), backbone.backend
+        self.spare_memory = backbone.spare_memory
+        self.angles = rope_tables(self.packing.positions, backbone.head_width)
+        self.tile_map = locate_tiles(self.packing.offsets, self.packing.places.shape[0], backbone.group, self.backend)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return causal_attention(q, k, v, self.packing.offsets, self.packing.max_length, self.backend)
@@ -140,9 +151,11 @@ class Layer(nn.Module):
             output=attention.o_proj.weight,
             eps=EPS,
             backend=backend,
+            spare_memory=sequences.spare_memory,
+            tile_map=sequences.tile_map,
         )
-        norm = self.post_attention_layernorm.weight
-        return mlp_block(stream, norm, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight, EPS, backend)
+        weights = self.post_attention_layernorm.weight, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight
+        return mlp_block(stream, *weights, EPS, backend, sequences.spare_memory)
 
 
 class Qwen3Backbone(nn.Module):
@@ -152,6 +165,8 @@ class Qwen3Backbone(nn.Module):
         if sizes.head_width % 2:
             raise ConfigError(f"model.head_width: RoPE needs an even width, not {sizes.head_width}")
         self.backend, self.recompute, self.head_width = config.backend, config.model.recompute, sizes.head_width
+        self.group = sizes.query_heads // sizes.kv_heads
+        self.spare_memory = False  # whether autotuning may choose kernels that keep more for the backward pass
         self.layers = nn.ModuleList(Layer(sizes) for _ in range(config.model.layers))
         self.norm = RMSNorm(sizes.width, EPS)
 
@@ -160,7 +175,7 @@ class Qwen3Backbone(nn.Module):
         if is_traced():
             return self._padded(tokens, mask)
         mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
-        sequences = Packed(mask, capacity, self.head_width, self.backend)
+        sequences = Packed(mask, capacity, self)
         stream = Stream(sequences.packing.pack(tokens))
         stock = all(is_stock(layer, Layer) for layer in self.layers)
         for layer in self.layers:

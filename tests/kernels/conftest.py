@@ -44,7 +44,7 @@ def accesses(monkeypatch):
 
     def record_arguments(self, args, kwargs):
         given.clear()
-        for x in tensors_in([args, kwargs]):
+        for x in tensors_in([[getattr(x, "base", x) for x in args], kwargs]):  # a TMA descriptor has a base
             size = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
             given.append((x.data_ptr(), x.data_ptr() + size * x.element_size(), size, x.element_size()))
         return prepare(self, args, kwargs)

@@ -269,3 +269,31 @@ for process in range(2):
     result = on_the_mock(script, tmp_path, MOCK_CUDA_FAULT="_attention_forward", MOCK_CUDA_FAULT_THREADS="256")
     assert result.stdout.splitlines() == [str(["", "breaks the CUDA context", ""])] * 2, result.stderr
     assert result.stderr.count("skipping [triton, attention_forward 128x64 8 warps 2 stages] from now on") == 1
+
+
+@needs_mock
+def test_with_no_c_compiler_the_reference_runs_on_a_fused_attention_kernel(tmp_path):
+    script = """
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from rffm_kernels import BackendError, choose_backend, table
+
+class Show(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "scaled_dot_product" in op.name():
+            print(op.name(), [x.shape[1] for x in args[:3]])
+        return op(*args, **kwargs or {})
+
+op = table.OPS["causal_attention"]
+with Show():
+    op.function(*op.arguments(table.Draw(torch.float32, "cuda"), [8], 6, 2, 64))
+try:
+    choose_backend("triton", torch.device("cuda"))
+except BackendError as error:
+    print(error)
+"""
+    result = on_the_mock(script, tmp_path, CC=str(tmp_path / "missing"))
+    kernel, error = result.stdout.splitlines()
+    assert kernel == "aten::_scaled_dot_product_efficient_attention [6, 6, 6]"  # torch 2.11 takes no fewer key heads
+    assert "needs a C compiler" in error
+    assert result.stderr.splitlines() == [f"Using the reference back end, because {error}"]

@@ -65,20 +65,6 @@ def test_the_unfused_form_of_a_block_on_the_cpu(op, case, dtype):
     assert disagreements(op, op.arguments(Draw(dtype, "cpu"), *case), Variant("cpu", fused=False), dtype) == {}
 
 
-@needs_triton
-@pytest.mark.parametrize("index", [1, 2])
-@pytest.mark.parametrize(
-    ("name", "case"), [("attention_block", "width 64"), ("attention_block", "width 128"), ("mlp_block", "odd")]
-)
-def test_every_candidate_tile(name, case, index):
-    from rffm_kernels.triton.tiles import KERNELS, candidates
-
-    op, head_width = OPS[name], 128 if case == "width 128" else 64
-    tiles = tuple((kernel, candidates(kernel, torch.float16, head_width)[index]) for kernel in KERNELS[name])
-    arguments = op.arguments(Draw(torch.float16, device_of("triton")), *op.cases[case])
-    assert disagreements(op, arguments, Variant("triton", tiles=tiles), torch.float16) == {}
-
-
 @each_op
 def test_strided_arguments(op, backend, device):
     def strided(x):

@@ -13,9 +13,9 @@ pytestmark = needs_triton
 @pytest.mark.parametrize(
     ("arch", "jobs"),
     [
-        (80, ["small:fused", "small:plain"]),
-        (89, ["small:fused", "small:plain"]),
-        (90, ["small:fused", "small:plain", "base:fused", "table:types"]),
+        (80, ["small:fused", "small:unfused"]),
+        (89, ["small:fused", "small:unfused"]),
+        (90, ["small:fused", "small:unfused", "base:fused", "table:dtypes"]),
     ],
 )
 def test_every_kernel_compiles(arch, jobs, tmp_path):

@@ -9,13 +9,14 @@ from torch.utils._pytree import tree_map_only
 
 import rffm_kernels as ops
 from rffm_kernels.equivalence import tensors_in
+from rffm_kernels.ops import attention as attention_ops
 from rffm_kernels.table import OPS, Draw
-from rffm_kernels.variants import DEFAULT, Sizes
+from rffm_kernels.variants import ATTENTION_TILE_SIZES, DEFAULT, Sizes
 from tests.support import GPU, ROOT, needs_triton
 
 
 def test_only_loaded_tiles_are_transposed():
-    """On Hopper, some Tritons give wrong gradients where a transposed product feeds another."""
+    """On Hopper, some Tritons give wrong gradients where a transposed dot feeds another."""
     transposed = []
     for path in (ROOT / "kernels/rffm_kernels/triton").glob("*.py"):
         for function in (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef)):
@@ -27,7 +28,7 @@ def test_only_loaded_tiles_are_transposed():
                 if isinstance(node, ast.Call) and ast.unparse(node.func) == "tl.trans":
                     transposed += values.get(getattr(node.args[0], "id", ""), node.args)
     assert len(transposed) >= 5
-    assert all(ast.unparse(source).startswith("_load(") for source in transposed)
+    assert all(ast.unparse(source).startswith(("_load(", "b.load(")) for source in transposed)
 
 
 def test_rope_angles_stay_float32_under_autocast():
@@ -53,6 +54,16 @@ class Untouched(TorchDispatchMode):
         return tree_map_only(torch.Tensor, lambda x: torch.empty_like(x, device="cpu"), op(*args, **kwargs))
 
 
+def last_tiles(offsets, tokens, group, variant):
+    """The end of the tile map for one head and two sequences, the second of 8 tokens. The whole takes seconds."""
+    tile_map = torch.empty(attention_ops._tile_map_shape(offsets, tokens, group), dtype=torch.int32)
+    for i, size in enumerate(ATTENTION_TILE_SIZES):
+        last = tokens // size
+        entries = [[tokens - 8, 8, 8, 0], [tokens - 8, 8, 8, 1], [tokens, 0, 0, 0]]
+        tile_map[:, i, last : last + 3] = torch.tensor(entries)
+    return tile_map
+
+
 @needs_triton
 @pytest.mark.skipif(GPU, reason="it steers the interpreter")
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.cpp_only])
@@ -64,6 +75,7 @@ def test_offsets_past_two_to_the_31(name, accesses, monkeypatch):
 
     torch.use_deterministic_algorithms(False)  # or torch.empty would fill them
     monkeypatch.setattr(rows, "MAX_PARTIAL_SUMS", 2**30)
+    monkeypatch.setattr(attention_ops, "_locate_tiles", last_tiles)
     monkeypatch.setattr(gemm, "weight_gradient", lambda *_: None)
     launch, builder = interpreter.GridExecutor.__call__, interpreter.interpreter_builder
 

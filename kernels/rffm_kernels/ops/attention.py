@@ -8,11 +8,11 @@ from torch.library import register_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rffm_kernels.arena import empty
-from rffm_kernels.backends import variant_for
+from rffm_kernels.backends import backend_for, variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
 from rffm_kernels.reference import attention as reference
 from rffm_kernels.torch_internals import assert_async
-from rffm_kernels.variants import CUDNN, length_class, token_class
+from rffm_kernels.variants import ATTENTION_TILE_SIZES, CUDNN, length_class, token_class
 
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -45,8 +45,31 @@ def attend(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_length: int, va
             return reference.causal_attention(q, k, v, offsets, max_length)
     if variant == "reference":
         return reference.causal_attention(q, k, v, offsets, max_length)
-    check_lengths(offsets, max_length, variant)
-    return _attention_forward(q, k, v, offsets, variant)[0]
+    sequences = sequences_for(variant, offsets, max_length, q.shape[0], q.shape[1] // k.shape[1])
+    return _attention_forward(q, k, v, sequences, variant)[0]
+
+
+def locate_tiles(offsets: Tensor, tokens: int, group: int, backend: str = "auto") -> Tensor | None:
+    """Return the `tile_map` of `attention_block`, which gives each tile of Triton's attention its sequence.
+
+    All layers can share one. `group` is the query heads for each key head. The other back ends need none, and get None.
+    """
+    check_attention(1, 1, offsets.device, offsets)
+    by_triton = backend_for(backend, offsets.device) == "triton"
+    return _locate_tiles(offsets, tokens, group, "triton") if by_triton else None
+
+
+def sequences_for(
+    variant: str, offsets: Tensor, max_length: int, tokens: int, group: int, tile_map: Tensor | None = None
+) -> Tensor:
+    """Return the sequences as this variant's kernels take them: offsets for the C++, and a tile map for Triton."""
+    if variant == "cpu":  # on a GPU, the check would cost launches
+        assert_async((offsets.diff() <= max_length).all(), "offsets must rise by at most max_length")
+        return offsets
+    if tile_map is None or tile_map.shape != _tile_map_shape(offsets, tokens, group):  # a layer with other heads
+        return _locate_tiles(offsets, tokens, group, "triton")
+    expect("tile_map", tile_map, tile_map.shape, offsets.device, torch.int32)
+    return tile_map
 
 
 def check_attention(query_heads: int, kv_heads: int, device: torch.device, offsets: Tensor) -> None:
@@ -55,27 +78,30 @@ def check_attention(query_heads: int, kv_heads: int, device: torch.device, offse
     expect("offsets", offsets, (max(offsets.numel(), 1),), device, torch.int32)
 
 
-def check_lengths(offsets: Tensor, max_length: int, variant: str) -> None:
-    """Refuse, as the reference does, a sequence longer than `max_length`. On a GPU the check would cost a launch."""
-    if variant == "cpu":
-        assert_async((offsets.diff() <= max_length).all(), "offsets must rise by at most max_length")
+def _tile_map_shape(offsets: Tensor, tokens: int, group: int) -> tuple[int, ...]:
+    return 2, len(ATTENTION_TILE_SIZES), tokens * group // ATTENTION_TILE_SIZES[0] + offsets.shape[0], 4
+
+
+@kernel(lambda backend: backend.locate_tiles)
+def _locate_tiles(offsets: Tensor, tokens: int, group: int, variant: str) -> Tensor:
+    return offsets.new_empty(_tile_map_shape(offsets, tokens, group))
 
 
 @kernel(lambda backend: backend.attention_forward)
-def _attention_forward(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, variant: str) -> tuple[Tensor, Tensor]:
+def _attention_forward(q: Tensor, k: Tensor, v: Tensor, sequences: Tensor, variant: str) -> tuple[Tensor, Tensor]:
     return empty(q), q.new_empty(q.shape[:2], dtype=torch.float32)  # the output, and each softmax's log-sum-exp
 
 
 @kernel(lambda backend: backend.attention_backward)
 def _attention_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, offsets: Tensor, variant: str
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sequences: Tensor, variant: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     return empty(q), empty(k), empty(v)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, offsets, ctx.variant = inputs
-    ctx.save_for_backward(q, k, v, *output, offsets)
+    q, k, v, sequences, ctx.variant = inputs
+    ctx.save_for_backward(q, k, v, *output, sequences)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rffm_kernels.backends import variant_for
 from rffm_kernels.ops import fused
-from rffm_kernels.ops.attention import attend, causal_attention, check_attention, check_lengths
+from rffm_kernels.ops.attention import attend, causal_attention, check_attention, sequences_for
 from rffm_kernels.ops.decoder import add_rms_norm, autocast_dtype, check_rope, project, qk_norm_rope, swiglu
 from rffm_kernels.ops.registration import expect, expect_rows, public
 from rffm_kernels.stream import Stream
@@ -35,8 +35,12 @@ def attention_block(
     eps: float = 1e-6,
     backend: str = "auto",
     spare_memory: bool = False,
+    tile_map: Tensor | None = None,
 ) -> Stream:
-    """x + Attention(RMSNorm(x)), with QK-Norm, RoPE and grouped queries. From `norm` on, the tensors are weights."""
+    """x + Attention(RMSNorm(x)), with QK-Norm, RoPE and grouped queries. `norm` to `output` are the weights.
+
+    A `tile_map` from `locate_tiles`, for these offsets, saves Triton a launch in each layer.
+    """
     tokens, width = _check(stream, norm)
     expect_rows("query_norm", query_norm, dimensions=1)
     head_width, device = query_norm.shape[0], norm.device
@@ -51,9 +55,9 @@ def attention_block(
     length = length_class(tokens, offsets.shape[0] - 1, max_length)
     variant, backend = _resolve("attention_block", backend, stream, spare_memory, **sizes, length=length)
     if variant not in COMPOSED:
-        check_lengths(offsets, max_length, variant)
         weights, (cos, sin) = (norm, query, key, value, query_norm, key_norm, output), rope
-        return fused.run(fused.AttentionBlock, stream, eps, variant, *weights, cos.detach(), sin.detach(), offsets)
+        sequences = sequences_for(variant, offsets, max_length, tokens, query_heads // kv_heads, tile_map)
+        return fused.run(fused.AttentionBlock, stream, eps, variant, *weights, cos.detach(), sin.detach(), sequences)
 
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
     q, k, v = (heads.unflatten(1, (-1, head_width)) for heads in project(x, [query, key, value], backend))

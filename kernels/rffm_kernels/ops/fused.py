@@ -12,6 +12,7 @@ from torch import Tensor
 from rffm_kernels.arena import empty
 from rffm_kernels.ops.registration import kernel, launchers
 from rffm_kernels.stream import Stream
+from rffm_kernels.variants import VARIANTS
 
 
 def run(block: type[torch.autograd.Function], stream: Stream, eps: float, variant: str, *tensors: Tensor) -> Stream:
@@ -25,8 +26,8 @@ def run(block: type[torch.autograd.Function], stream: Stream, eps: float, varian
 class AttentionBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, variant: str, x: Tensor, squares: Tensor | None, *tensors: Tensor) -> tuple:
-        *weights, cos, sin, offsets = tensors
-        outputs = _attention_block_forward(x, squares, weights, cos, sin, offsets, eps, variant)
+        *weights, cos, sin, sequences = tensors
+        outputs = _attention_block_forward(x, squares, weights, cos, sin, sequences, eps, variant)
         return _keep(ctx, (eps, variant), [x, *tensors], outputs)
 
     @staticmethod
@@ -66,7 +67,7 @@ def _attention_block_forward(
     weights: list[Tensor],
     cos: Tensor,
     sin: Tensor,
-    offsets: Tensor,
+    sequences: Tensor,
     eps: float,
     variant: str,
 ) -> list[Tensor]:
@@ -86,7 +87,8 @@ def _attention_block_backward(
 def _mlp_block_forward(
     x: Tensor, squares: Tensor | None, weights: list[Tensor], eps: float, variant: str
 ) -> list[Tensor]:
-    return [empty(x), *launchers(variant).mlp_block_kept(x, weights)]
+    gate_up = [empty(x, (x.shape[0], 2 * weights[1].shape[0]))] if VARIANTS[variant].saves_gate_up else []
+    return [empty(x), *launchers(variant).mlp_block_kept(x, weights), *gate_up]
 
 
 @kernel(lambda backend: backend.mlp_block_backward)

@@ -45,6 +45,11 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
 
     Torch's fused kernels have only a first derivative in reverse mode, so any other takes its math kernel.
     """
+    # On a GPU, torch 2.11 has only FlashAttention and cuDNN for grouped heads. Its math kernel keeps L x L scores.
+    if q.is_cuda and (
+        mask is not None or q.dtype == torch.float32 or torch.cuda.get_device_properties(q.device).major < 8
+    ):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     attend = functools.partial(F.scaled_dot_product_attention, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
     if is_transformed():
         with sdpa_kernel(SDPBackend.MATH):

@@ -15,34 +15,49 @@ from torch import Tensor
 
 from rffm_kernels.triton.qkv_gradients import store_key_value_gradients, store_query_gradients
 from rffm_kernels.triton.tiles import tile_for
-from rffm_kernels.variants import DEFAULT, Tile, Variant
+from rffm_kernels.variants import ATTENTION_TILE_SIZES, DEFAULT, Variant
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+LOCATE_BLOCK = 256
+
+
+@triton.jit(do_not_specialize=["sequences", "bits", "tokens", "slots"])
+def _locate_tiles(
+    offsets_ptr, map_ptr, sequences, bits, tokens, slots, G: tl.constexpr, SMALLEST: tl.constexpr, BLOCK: tl.constexpr
+):  # fmt: skip
+    """Fill the tile map: (queries or keys, tile size, slot, 4). An attention program takes one slot.
+
+    Sequence b owns the slots from offsets[b] * per_token // size + b on, and the padding after the last sequence counts
+    as one more. So the grids depend on neither the lengths nor the longest of them.
+    """
+    slot, field = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, 4)[None, :]
+    per_token, size = tl.where(tl.program_id(1) == 0, G, 1), SMALLEST << tl.program_id(2)
+    sequence = tl.zeros_like(slot)
+    for bit in range(bits):  # a binary search
+        b = tl.minimum(sequence + (1 << (bits - 1 - bit)), sequences)
+        sequence = tl.where(tl.load(offsets_ptr + b) * per_token // size + b <= slot, b, sequence)
+    # Clamped, so that wrong offsets cannot reach outside the tensors.
+    start = tl.minimum(tl.maximum(tl.load(offsets_ptr + sequence), 0), tokens)
+    written = tl.minimum(tl.load(offsets_ptr + sequence + 1, sequence < sequences, other=tokens), tokens) - start
+    length, tile = (
+        tl.where(sequence < sequences, written, 0),
+        tl.maximum(slot - sequence - start * per_token // size, 0),
+    )
+    entry = tl.where(field == 0, start, tl.where(field == 1, length, tl.where(field == 2, written, tile)))
+    table = tl.program_id(1) * tl.num_programs(2) + tl.program_id(2)
+    tl.store(map_ptr + (table * slots + slot) * 4 + field, entry, slot < slots)
 
 
 @triton.jit
-def _locate(offsets_ptr, sequences, tokens, slot, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr):
-    """Find a program's tile. Sequence b owns the slots from offsets[b] * PER_TOKEN // BLOCK + b on, and the padding
-    after the last sequence counts as one more, so the grid depends on neither the lengths nor the longest of them.
-
-    Returns the sequence's first token, its tokens to read (none, for padding) and to write, and the tile's first row.
-    """
-    passed = tl.zeros((256,), tl.int32)
-    for first in range(1, sequences + 1, 256):
-        b = first + tl.arange(0, 256)
-        first_slot = tl.load(offsets_ptr + b, b <= sequences, other=0) * PER_TOKEN // BLOCK + b
-        passed += ((b <= sequences) & (first_slot <= slot)).to(tl.int32)
-    sequence = tl.sum(passed)
-    # Clamped, so that wrong offsets cannot reach outside the tensors.
-    start = tl.minimum(tl.maximum(tl.load(offsets_ptr + sequence), 0), tokens)
-    end = tl.minimum(tl.load(offsets_ptr + sequence + 1, sequence < sequences, other=tokens), tokens)
-    first_row = tl.maximum(slot - sequence - start * PER_TOKEN // BLOCK, 0) * BLOCK
-    return start, tl.where(sequence < sequences, end - start, 0), end - start, first_row
+def _my_tile(map_ptr, slot, SIZE: tl.constexpr):
+    """Return the sequence's first token, its tokens to read (none, for padding) and to write, and the tile's start."""
+    entry = map_ptr + slot * 4
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3) * SIZE
 
 
 @triton.jit
 def _heads(start, rows, G: tl.constexpr, HKV: tl.constexpr):
-    """Each stacked row's place among all (token, head) pairs. Keys have G = 1."""
+    """Return each stacked row's place among all (token, head) pairs. Keys have G = 1."""
     return ((start + rows // G) * HKV + tl.program_id(1)) * G + rows % G
 
 
@@ -65,18 +80,18 @@ def _dot(a, b, total=None):
 
 @triton.jit
 def _key_range(first_row, length, G: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The keys that a tile of rows sees: whole blocks that need no mask, then the rest."""
+    """Return the keys that a tile of rows sees: whole blocks that need no mask, then the rest."""
     end = tl.where(first_row < length * G, tl.minimum((first_row + ROWS - 1) // G + 1, length), 0)
     return tl.minimum(first_row // G + 1, end) // COLUMNS * COLUMNS, end
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens"])
+@triton.jit
 def _attention_forward(
-    q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, offsets_ptr, sequences, tokens, scale,
+    q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, map_ptr, scale,
     G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     slot = tl.num_programs(0) - 1 - tl.program_id(0)  # late rows first: they take longest
-    start, length, written, first_row = _locate(offsets_ptr, sequences, tokens, slot, G, ROWS)
+    start, length, written, first_row = _my_tile(map_ptr, slot, ROWS)
     rows = first_row + tl.arange(0, ROWS)
     heads = _heads(start, rows, G, HKV)
     q = _load(q_ptr, heads, rows < length * G, D, WIDTH)
@@ -99,14 +114,13 @@ def _attention_forward(
     tl.store(lse_ptr + heads, tl.where(end > 0, peak + tl.log2(total), 0.0), rows < written * G)
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens"])
+@triton.jit
 def _attention_backward_q(
-    dout_ptr, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, deltas_ptr, dq_ptr, fused,
-    offsets_ptr, sequences, tokens, scale,
+    dout_ptr, q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, deltas_ptr, dq_ptr, fused, map_ptr, scale,
     G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     slot = tl.num_programs(0) - 1 - tl.program_id(0)
-    start, length, written, first_row = _locate(offsets_ptr, sequences, tokens, slot, G, ROWS)
+    start, length, written, first_row = _my_tile(map_ptr, slot, ROWS)
     rows = first_row + tl.arange(0, ROWS)
     heads, live = _heads(start, rows, G, HKV), rows < length * G
     q, dout = _load(q_ptr, heads, live, D, WIDTH), _load(dout_ptr, heads, live, D, WIDTH)
@@ -130,13 +144,12 @@ def _attention_backward_q(
         store_query_gradients(dq_ptr, fused, heads, rows < written * G, dq * scale, G * HKV, HKV)
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens"])
+@triton.jit
 def _attention_backward_kv(
-    dout_ptr, q_ptr, k_ptr, v_ptr, lse_ptr, deltas_ptr, dk_ptr, dv_ptr, fused,
-    offsets_ptr, sequences, tokens, scale,
+    dout_ptr, q_ptr, k_ptr, v_ptr, lse_ptr, deltas_ptr, dk_ptr, dv_ptr, fused, map_ptr, scale,
     G: tl.constexpr, HKV: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    start, length, written, first_key = _locate(offsets_ptr, sequences, tokens, tl.program_id(0), 1, COLUMNS)
+    start, length, written, first_key = _my_tile(map_ptr, tl.program_id(0), COLUMNS)
     keys = first_key + tl.arange(0, COLUMNS)
     kv_heads = _heads(start, keys, 1, HKV)
     k, v = _load(k_ptr, kv_heads, keys < length, D, WIDTH), _load(v_ptr, kv_heads, keys < length, D, WIDTH)
@@ -150,7 +163,7 @@ def _attention_backward_kv(
             heads, live = _heads(start, rows, G, HKV), rows < end
             q, dout = _load(q_ptr, heads, live, D, WIDTH), _load(dout_ptr, heads, live, D, WIDTH)
             lse = tl.load(lse_ptr + heads, live, other=0.0)
-            # K Q^T directly: on Hopper, Triton 3.4 to 3.7.0 miscompile a transposed product that feeds another.
+            # K Q^T directly: on Hopper, Triton 3.4 to 3.7.0 miscompile a transposed dot that feeds another.
             weights = tl.exp2(_dot(k, tl.trans(q)) * (scale * LOG2_E) - lse[None, :])
             if MASKED:
                 weights = tl.where(keys[:, None] * G <= rows[None, :], weights, 0.0)
@@ -164,18 +177,26 @@ def _attention_backward_kv(
         store_key_value_gradients(dk_ptr, dv_ptr, fused, kv_heads, keys < written, dk * scale, dv, v, G * HKV, HKV)
 
 
-class Launch:
-    """One of the three kernels, with its tile and its grid."""
+def locate_tiles(offsets: Tensor, tokens: int, group: int, tile_map: Tensor) -> None:
+    sequences, slots = len(offsets) - 1, tile_map.shape[2]
+    grid = (triton.cdiv(slots, LOCATE_BLOCK), *tile_map.shape[:2])
+    sizes = sequences, sequences.bit_length(), tokens, slots, group, ATTENTION_TILE_SIZES[0], LOCATE_BLOCK
+    _locate_tiles[grid](offsets, tile_map, *sizes)
 
-    def __init__(self, name: str, q: Tensor, k: Tensor, offsets: Tensor, variant: Variant) -> None:
-        (tokens, query_heads, width), kv_heads, sequences = q.shape, k.shape[1], len(offsets) - 1
-        group, self.kernel = query_heads // kv_heads, _KERNELS[name]
-        self.tile: Tile = tile_for(f"attention_{name}", variant, q.dtype, width)
-        tiles = tokens // self.tile.columns if name == "backward_kv" else tokens * group // self.tile.rows
-        self.grid = tiles + sequences + 1, kv_heads
+
+class Launch:
+    """One of the three kernels, with its tile config and its grid."""
+
+    def __init__(self, name: str, q: Tensor, k: Tensor, tile_map: Tensor, variant: Variant) -> None:
+        (tokens, query_heads, width), kv_heads = q.shape, k.shape[1]
+        group, self.kernel, by_keys = query_heads // kv_heads, _KERNELS[name], name == "backward_kv"
+        self.tile = tile_for(f"attention_{name}", variant, q.dtype, width)
+        rows, size = (tokens, self.tile.columns) if by_keys else (tokens * group, self.tile.rows)
+        spare_slots = tile_map.shape[2] - tokens * group // ATTENTION_TILE_SIZES[0]  # one for each sequence
+        self.grid = rows // size + spare_slots, kv_heads
         self.programs = self.grid[0] * kv_heads
-        padded = max(16, triton.next_power_of_2(width))
-        self.sizes = offsets, sequences, tokens, width**-0.5, group, kv_heads, width, padded
+        slots = tile_map[int(by_keys), ATTENTION_TILE_SIZES.index(size), : self.grid[0]]
+        self.sizes = slots, width**-0.5, group, kv_heads, width, max(16, triton.next_power_of_2(width))
 
     def __call__(self, *arguments: Any) -> None:
         self.kernel[self.grid](*arguments, *self.sizes, **self.tile.options)
@@ -185,9 +206,9 @@ _KERNELS = {"forward": _attention_forward, "backward_q": _attention_backward_q, 
 
 
 def attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *out: Tensor, variant: Variant = DEFAULT
+    q: Tensor, k: Tensor, v: Tensor, tile_map: Tensor, *out: Tensor, variant: Variant = DEFAULT
 ) -> None:
-    Launch("forward", q, k, offsets, variant)(q, k, v, *out)
+    Launch("forward", q, k, tile_map, variant)(q, k, v, *out)
 
 
 def attention_backward(
@@ -197,11 +218,11 @@ def attention_backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    offsets: Tensor,
+    tile_map: Tensor,
     *gradients: Tensor,
     variant: Variant = DEFAULT,
 ) -> None:
     dq, dk, dv = gradients
     deltas = torch.empty_like(lse)  # each row's dout . out: the first kernel writes them for the second
-    Launch("backward_q", q, k, offsets, variant)(dout, q, k, v, out, lse, deltas, dq, None)
-    Launch("backward_kv", q, k, offsets, variant)(dout, q, k, v, lse, deltas, dk, dv, None)
+    Launch("backward_q", q, k, tile_map, variant)(dout, q, k, v, out, lse, deltas, dq, None)
+    Launch("backward_kv", q, k, tile_map, variant)(dout, q, k, v, lse, deltas, dk, dv, None)

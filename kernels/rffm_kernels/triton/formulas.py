@@ -34,7 +34,7 @@ def norm_rope(a, b, gain_a, gain_b, cos, sin, width, eps):
 
 @triton.jit
 def norm_rope_gradients(da, db, a, b, gain_a, gain_b, cos, sin, live, width, eps):
-    """The gradients of both halves, and each row's share of the gain's."""
+    """The gradients of both halves, and each row's part of the gain's."""
     scale = tl.where(live, inverse_rms(row_sums(a * a + b * b), width, eps), 0.0)
     da, db = turn(da * scale, db * scale, cos, -sin)
     dgain_a, dgain_b = da * a, db * b

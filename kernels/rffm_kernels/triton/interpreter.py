@@ -28,7 +28,7 @@ def _narrow(values: Any) -> Any:
     return Handle(np.where(np.isnan(values), 0x7FFF, bits >> 16).astype(np.uint16), tl.bfloat16)
 
 
-def mend_arithmetic() -> None:
+def fix_arithmetic() -> None:
     cast, dot, binary = Builder.cast_impl, Builder.create_dot, Builder.binary_op
     patch_tensor = interpreter._patch_lang_tensor
 

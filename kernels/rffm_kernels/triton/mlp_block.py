@@ -1,7 +1,7 @@
 """The MLP block in three launches forward and four backward. See gemm.py for its norm and residual.
 
-A tile's left half is gates, and its right half the matching ups. They are never stored: backward computes them again,
-which moves fewer bytes than reading them, and leaves 40% less to keep for each layer.
+A tile's left half is gates, and its right half the matching ups. By default backward computes them again, which moves
+fewer bytes than reading them, and leaves 40% less to keep. Saving them spares that kernel two thirds of its FLOPs.
 """
 
 import torch
@@ -11,51 +11,54 @@ from torch import Tensor
 
 from rffm_kernels.triton import gemm
 from rffm_kernels.triton.formulas import row_sums, swiglu, swiglu_gradients
-from rffm_kernels.triton.gemm import halves, my_tile, norm_scales, product
-from rffm_kernels.triton.rows import read, write_halves
+from rffm_kernels.triton.gemm import halves, matmul, my_tile, my_tiles, normed_matmul, tile_indices
+from rffm_kernels.triton.rows import read, read_halves, write_halves
 from rffm_kernels.triton.tiles import tile_for
 from rffm_kernels.variants import DEFAULT, Variant
 
 
-@triton.jit
-def _gates_and_ups(
-    x_ptr, folded_ptr, row, live, across, D: tl.constexpr, F: tl.constexpr, HALF: tl.constexpr, DEPTH: tl.constexpr
-):  # fmt: skip
-    both = tl.arange(0, 2 * HALF)[None, :]
-    column = across * HALF + both % HALF
-    return halves(product(x_ptr + row * D, live, folded_ptr + (both // HALF * F + column) * D, column < F, D, 1, DEPTH))
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def _project_swiglu(
-    x_ptr, squares_ptr, folded_ptr, scales_ptr, hidden_ptr, tokens, eps,
+    x, folded, squares_ptr, scales_ptr, hidden_ptr, gate_up_ptr, tokens, eps,
     D: tl.constexpr, F: tl.constexpr, PARTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = COLUMNS // 2
-    first_row, across = my_tile(tl.program_id(0), F, ROWS, HALF)
-    row, column = first_row + tl.arange(0, ROWS)[:, None], across * HALF + tl.arange(0, HALF)[None, :]
-    live = row < tokens
-    scale = norm_scales(squares_ptr, scales_ptr, row, live, across == 0, eps, D, PARTS)
-    gate, up = _gates_and_ups(x_ptr, folded_ptr, row, live, across, D, F, HALF, DEPTH)
-    tl.store(hidden_ptr + row * F + column, swiglu(gate * scale, up * scale), live & (column < F))
+    for i in tl.range(my_tiles(tokens, F, ROWS, HALF, PERSISTENT), flatten=PERSISTENT):
+        first_row, across = my_tile(i, F, ROWS, HALF)
+        projected, scale = normed_matmul(
+            x, folded, squares_ptr, first_row, across, tokens, eps,
+            F, D, PARTS, ROWS, COLUMNS, DEPTH, 2, PERSISTENT,
+        )  # fmt: skip
+        gate, up = halves(projected)
+        row, column = tile_indices(first_row, across, ROWS, HALF)
+        inside = (row < tokens) & (column < F)
+        tl.store(scales_ptr + row, scale, (row < tokens) & (across == 0))
+        tl.store(hidden_ptr + row * F + column, swiglu(gate, up), inside)
+        if gate_up_ptr is not None:
+            write_halves(gate_up_ptr + row * (2 * F) + column, gate, up, inside, F)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project_swiglu_backward(
-    dy_ptr, down_ptr, x_ptr, scales_ptr, folded_ptr, dproduct_ptr, dots_ptr, tokens,
-    D: tl.constexpr, F: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    dy, down, x, folded, gate_up_ptr, scales_ptr, dprojected_ptr, dots_ptr, tokens, D: tl.constexpr, F: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = COLUMNS // 2
-    first_row, across = my_tile(tl.program_id(0), F, ROWS, HALF)
-    row, column = first_row + tl.arange(0, ROWS)[:, None], across * HALF + tl.arange(0, HALF)[None, :]
-    live = row < tokens
-    scale = read(scales_ptr + row, live)
-    gate, up = _gates_and_ups(x_ptr, folded_ptr, row, live, across, D, F, HALF, DEPTH)
-    dhidden = product(dy_ptr + row * D, live, down_ptr + column, column < F, D, F, DEPTH)
-    dgate, dup = swiglu_gradients(dhidden * scale, gate * scale, up * scale)
-    write_halves(dproduct_ptr + row * (2 * F) + column, dgate, dup, live & (column < F), F)
-    tl.store(dots_ptr + row * ((F + HALF - 1) // HALF) + across, row_sums(dgate * gate + dup * up), live)
+    for i in tl.range(my_tiles(tokens, F, ROWS, HALF, PERSISTENT), flatten=PERSISTENT):
+        first_row, across = my_tile(i, F, ROWS, HALF)
+        row, column = tile_indices(first_row, across, ROWS, HALF)
+        at, live = row * (2 * F) + column, row < tokens
+        scale, inside = read(scales_ptr + row, live), live & (column < F)
+        if gate_up_ptr is None:
+            gate, up = halves(matmul(x, folded, first_row, across, tokens, F, D, ROWS, COLUMNS, DEPTH, 2))
+            gate, up = gate * scale, up * scale
+        dhidden = matmul(dy, down, first_row, across, tokens, F, D, ROWS, HALF, DEPTH, 0)
+        if gate_up_ptr is not None:
+            gate, up = read_halves(gate_up_ptr + at, inside, F)
+        dgate, dup = swiglu_gradients(dhidden, gate, up)
+        write_halves(dprojected_ptr + at, dgate * scale, dup * scale, inside, F)
+        tl.store(dots_ptr + row * ((F + HALF - 1) // HALF) + across, row_sums(dgate * gate + dup * up), live)
 
 
 def mlp_block_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
@@ -67,13 +70,14 @@ def mlp_block_forward(
     x: Tensor, squares: Tensor | None, weights: list[Tensor], eps: float, out: list[Tensor], variant: Variant = DEFAULT
 ) -> None:
     norm, gate, up, down = weights
-    y, y_squares, scales, folded, cast_down, hidden = out
+    y, y_squares, scales, folded, cast_down, hidden, *saved = out
     squares = gemm.squares_of(x, squares)
     gemm.fold((gate, up), norm, down, folded, cast_down)
     tile = tile_for("project_swiglu", variant, x.dtype)
-    grid = (gemm.tiles_of(tile, len(x), len(folded)),)
+    operands = gemm.operands(tile, x, folded.unflatten(0, (2, -1)))
+    tensors = *operands, squares, scales, hidden, saved[0] if saved else None
     sizes = len(x), eps, *down.shape, squares.shape[1]
-    _project_swiglu[grid](x, squares, folded, scales, hidden, *sizes, DEPTH=tile.depth, **tile.options)
+    _project_swiglu[(gemm.programs(tile, x, len(folded)),)](*tensors, *sizes, **tile.options)
     gemm.project_residual(hidden, cast_down, x, y, y_squares, variant)
 
 
@@ -87,13 +91,16 @@ def mlp_block_backward(
     variant: Variant = DEFAULT,
 ) -> None:
     norm, gate, up, _ = weights
-    _, scales, folded, cast_down, hidden = kept
+    _, scales, folded, cast_down, hidden, *saved = kept
     dx, dnorm, dstacked, ddown = out
     tile = tile_for("project_swiglu_backward", variant, x.dtype)
-    dproduct = x.new_empty(len(x), len(folded))
+    dprojected = x.new_empty(len(x), len(folded))
     dots = x.new_empty(len(x), triton.cdiv(len(folded), tile.columns), dtype=torch.float32)
-    grid = (gemm.tiles_of(tile, *dproduct.shape),)
-    tensors = dy, cast_down, x, scales, folded, dproduct, dots
-    _project_swiglu_backward[grid](*tensors, len(x), *cast_down.shape, DEPTH=tile.depth, **tile.options)
+    operands = gemm.operands(tile._replace(columns=tile.columns // 2), dy, cast_down)
+    gate_up = (None, None, *saved) if saved else (*gemm.operands(tile, x, folded.unflatten(0, (2, -1))), None)
+    grid, tensors = (gemm.programs(tile, x, len(folded)),), (*operands, *gate_up, scales, dprojected, dots)
+    _project_swiglu_backward[grid](*tensors, len(x), *cast_down.shape, **tile.options)
     gemm.weight_gradient(dy, hidden, ddown)
-    gemm.project_norm_backward(dproduct, dots, dy, x, scales, (gate, up), norm, folded, (dx, dnorm, dstacked), variant)
+    gemm.project_norm_backward(
+        dprojected, dots, dy, x, scales, (gate, up), norm, folded, (dx, dnorm, dstacked), variant
+    )

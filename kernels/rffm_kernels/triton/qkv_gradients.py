@@ -1,7 +1,7 @@
 """The epilogues of attention's backward kernels inside the fused block: back through RoPE and QK-Norm.
 
-They write the gradient of the QKV product, (T, Hq + 2 Hkv, d), times each token's RMSNorm scale, and each head's dot
-product of that gradient with the product itself. gemm.py takes the norm's gradient from those two.
+They write the gradient of the QKV projection, (T, Hq + 2 Hkv, d), times each token's RMSNorm scale, and each head's dot
+product of that gradient with the projection. gemm.py takes the norm's gradient from those two.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Fused(NamedTuple):
     sin: Tensor
     scales: Tensor  # (T,)
     dots: Tensor  # q's or k's columns of a (T, Hq + Hkv) tensor; v's are added to k's
-    dgains: Tensor  # (programs, 2, d): a program's share of the gradients of q's gain and of k's, one of them zero
+    dgains: Tensor  # (programs, 2, d): a program's part of the gradients of q's gain and of k's, one of them zero
     eps: float
 
 

@@ -6,14 +6,19 @@ from rffm_kernels.variants import Tile, Variant
 
 # A default leaves the registers and shared memory for a second program on the SM, so that one's epilogue hides behind
 # the other's main loop.
-_LIGHT_EPILOGUE = Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3)
-_HEAVY_EPILOGUE = Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 4)
+_LIGHT_EPILOGUE = Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8, 3)
+_HEAVY_EPILOGUE = Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 4)  # 256 x 128 would spill
+_PERSISTENT = Tile(128, 128, 64, 8, 4, persistent=1), Tile(64, 128, 64, 4, 3, persistent=2)
 _GEMMS = {
-    "project_qkv": _HEAVY_EPILOGUE,
-    "project_swiglu": _LIGHT_EPILOGUE,
-    "project_swiglu_backward": _HEAVY_EPILOGUE,
-    "project_residual": _LIGHT_EPILOGUE,
-    "project_norm_backward": _HEAVY_EPILOGUE,
+    "project_qkv": (*_HEAVY_EPILOGUE, *_PERSISTENT),
+    "project_swiglu": (
+        *_LIGHT_EPILOGUE,
+        Tile(128, 256, 64, 8, 3, persistent=1),
+        Tile(128, 128, 64, 8, 3, persistent=2),
+    ),
+    "project_swiglu_backward": (*_HEAVY_EPILOGUE, *_PERSISTENT),
+    "project_residual": (*_LIGHT_EPILOGUE, *_PERSISTENT, Tile(256, 128, 64, 8, 3, persistent=1)),
+    "project_norm_backward": (*_HEAVY_EPILOGUE, *_PERSISTENT),
 }
 _ATTENTION = {
     "attention_forward": (Tile(64, 64, 0, 4, 2), Tile(128, 64, 0, 8, 2), Tile(64, 32, 0, 4, 3)),
