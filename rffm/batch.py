@@ -12,6 +12,7 @@ from torch import Tensor
 from rffm.config.schema import METADATA_FIELDS
 from rffm.errors import RffmError
 from rffm.transfers import upload
+from rffm_kernels.torch_internals import version_of
 
 PREFIX_LENGTH = len(METADATA_FIELDS)
 BUCKETS = 8  # of token counts: compiled code has a graph for each
@@ -108,7 +109,7 @@ class PatchBatch:
 
     def _masks(self) -> list[tuple[int, int]]:
         """Changes when a mask is replaced or edited in place."""
-        return [(id(x), 0 if x.is_inference() else x._version) for x in (self.metadata_mask, self.element_mask)]
+        return [(id(x), version_of(x)) for x in (self.metadata_mask, self.element_mask)]
 
     def _check(self) -> None:
         for name in TENSORS:

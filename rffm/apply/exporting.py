@@ -82,13 +82,13 @@ def export_transformers(model: Classifier | Embedder, out: str | Path) -> None:
 
 def _exportable(model: Model) -> Model:
     """Return a copy on the CPU that is good only for export."""
-    plain = copy.deepcopy(model).cpu().float()
-    for module in list(plain.modules()):
+    twin = copy.deepcopy(model).cpu().float()
+    for module in list(twin.modules()):
         if isinstance(module, Embedder) and isinstance(module.model, Qwen3CausalIQ):
             module.model.add_module("backbone", _PatchesOnly(module.model.backbone))
         elif isinstance(module, CLDNN):
             module.add_module("gru", _OnnxGRU(module.gru))
-    return plain.eval()
+    return twin.eval()
 
 
 class _PatchesOnly(nn.Module):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import optimizer as hooks
 
 from rffm.config import Config
 from rffm.errors import RffmError
+from rffm_kernels.torch_internals import has_step_hooks
 
 STATE = ("exp_avg", "exp_avg_sq", "step")
 
@@ -33,8 +33,7 @@ def settings_of(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) 
         for parameter in group["params"] if group["amsgrad"] else ():  # step() expects a complete state, or none
             if (state := optimizer.state[parameter]) and "max_exp_avg_sq" not in state:
                 state["max_exp_avg_sq"] = torch.zeros_like(parameter)
-    watched = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    if any((*watched, hooks._global_optimizer_pre_hooks, hooks._global_optimizer_post_hooks)):
+    if has_step_hooks(optimizer):
         return None
     rows = [[0.0] * 6]  # for a parameter that is frozen, or in no group
     row_of: dict[int, int] = {}

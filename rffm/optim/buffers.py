@@ -14,6 +14,7 @@ from rffm.errors import RffmError
 from rffm.optim.adamw import STATE, AdamW
 from rffm_kernels import Layout
 from rffm_kernels.flat import independent
+from rffm_kernels.torch_internals import mark_static_address
 
 
 class Buffers:
@@ -40,7 +41,7 @@ class Buffers:
         self._places = [*self._weights, *self._gradients, *itertools.chain(*self._state)]
         self._addresses = [place.data_ptr() for place in self._places]
         for tensor in layout.owners, self.weights, self.gradients, *self.state:
-            torch._dynamo.mark_static_address(tensor)  # a CUDA graph then updates it in place
+            mark_static_address(tensor)  # a CUDA graph then updates it in place
 
     def is_current(self, named: dict[str, nn.Parameter]) -> bool:
         """False once the parameters have changed, or `share_memory_()` has moved a view out of its buffer."""

@@ -31,6 +31,7 @@ from rffm.transfers import Download, upload
 from rffm_kernels import BackendError, squared_norms
 from rffm_kernels.arena import trim_heap
 from rffm_kernels.backends import fingerprint
+from rffm_kernels.torch_internals import compile_error, dynamo_config, has_gradient_hooks, mark_stepped
 
 T = TypeVar("T")
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -115,7 +116,7 @@ class Step:
 
         if settings is None and report.succeeded:
             report = self._unfused_update(buffers, report)
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # learning-rate schedulers look for this
+        mark_stepped(self.optimizer)
         return PendingStep(report)
 
     def _prepare(self) -> Buffers:
@@ -153,11 +154,11 @@ class Step:
         return update(buffers, self.runtime, total, weights, controls)
 
     def _compiling(self, run: Callable[[Wrap], T], buffers: Buffers, parts: list[Batch]) -> T:
-        if not self.runtime.compile or any(x._backward_hooks for x in buffers.parameters):  # a graph would skip them
+        if not self.runtime.compile or any(map(has_gradient_hooks, buffers.parameters)):  # a graph would skip them
             return run(lambda function: function)
         try:
             return run(functools.partial(_compiled, on_gpu=self.runtime.device.type == "cuda"))
-        except torch._dynamo.exc.TorchDynamoException as error:  # raised before the graph runs, so nothing has changed
+        except compile_error() as error:  # raised before the graph runs, so nothing has changed
             with torch.no_grad(), self.runtime.autocast():
                 self.task(parts[-1])  # a mistake of the caller's raises its own error here
             problem = f"the step does not compile ({type(error).__name__}: {str(error).strip().splitlines()[0]})"
@@ -187,7 +188,7 @@ def _compiled(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         # The compiler's caches on disk cannot see a change to an op's backward formula.
         tag = torch.compiler.config.patch(cache_key_tag=fingerprint())  # type: ignore[attr-defined]
-        with tag, torch._dynamo.config.patch(_TRACING):
+        with tag, dynamo_config(**_TRACING):
             return _graphs(function, on_gpu)(*arguments)
 
     return call

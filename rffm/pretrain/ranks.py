@@ -22,6 +22,7 @@ from rffm.checkpoint import Checkpoint
 from rffm.config import Config
 from rffm.errors import ConfigError, Interrupted, LostRankError, NonFiniteError, RffmError
 from rffm_kernels.backends import share_tunings
+from rffm_kernels.torch_internals import default_store
 
 T = TypeVar("T")
 
@@ -137,7 +138,7 @@ def join_ranks() -> Ranks:
         return Ranks()
     try:
         if dist.is_initialized():
-            store = dist.distributed_c10d._get_default_store()
+            store = default_store()
         else:
             store, rank, size = next(dist.rendezvous("env://"))
             store = dist.PrefixStore(_attempt(dist.PrefixStore("rffm", store), rank, size), store)

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from rffm.batch import Batch
 from rffm.checkpoint import Checkpoint
@@ -17,6 +16,7 @@ from rffm.objectives import build_task
 from rffm.optim import AdamW, StepResult, build_step
 from rffm.optim.step import PendingStep
 from rffm.pretrain.ranks import Ranks
+from rffm_kernels.torch_internals import tree_map_only
 
 
 class Source(Protocol):

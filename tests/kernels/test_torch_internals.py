@@ -1,5 +1,7 @@
 """Each private API of torch still does what we use it for."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,9 +11,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 from rffm_kernels import torch_internals as internals
-from tests.support import GPU
+from tests.support import GPU, ROOT
 
 X = torch.ones(2)
+
+
+def test_no_other_module_uses_a_private_api():
+    private = re.compile(r"(?<!\")torch(\.\w+)*\._[a-zA-Z]|\._\w+_hooks|\._version\b")
+    sources = [*(ROOT / "rffm").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
+    assert [path.name for path in sources if private.search(path.read_text())] == ["torch_internals.py"]
 
 
 class Probe(nn.Module):

@@ -38,7 +38,7 @@ def public(mutates: Sequence[str] = (), name: str = "") -> Callable[[F], F]:
 
 
 def launchers(variant: str) -> ModuleType:
-    """The launchers of a variant's back end. They are imported late, since a back end may be missing."""
+    """Return the launchers of a variant's back end. They are imported late, since a back end may be missing."""
     if VARIANTS[variant].backend == "triton":
         import rffm_kernels.triton.launchers as found
     else:
@@ -116,7 +116,7 @@ def register_backward(forward: Op, backward: Op, keep_output: bool = False) -> N
 
 
 def runs_in_cpp(op: str, backend: str, x: Tensor) -> bool:
-    """For an op whose only kernel is C++ in float32. Anywhere else, torch's own kernels are as good."""
+    """Whether an op whose only kernel is C++ in float32 runs it. Anywhere else, torch's own kernels are as good."""
     return variant_for(op, backend, x) == "cpu" and x.dtype == torch.float32
 
 
@@ -128,7 +128,7 @@ def needs_reference(gradient: Tensor) -> bool:
 def reference_gradients(
     function: Callable[..., Tensor | list[Tensor]], arguments: Sequence[Tensor | None], douts: Tensor | list[Tensor]
 ) -> list[Tensor | None]:
-    """The gradient of each argument that wants one, by autograd through the reference `function`."""
+    """Return the gradient of each argument that wants one, by autograd through the reference `function`."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Aliases, so that an argument which was computed from another does not count twice.
@@ -146,7 +146,7 @@ _opaque_copy = opaque(_copy, torch.empty_like)
 
 
 def computed_once(x: Tensor) -> Tensor:
-    """For a constant that every layer takes. The compiler would work it out again for each."""
+    """Return a constant that every layer takes, hidden from the compiler, which would recompute it for each."""
     return _opaque_copy(x) if torch.compiler.is_compiling() and not is_traced() else x
 
 

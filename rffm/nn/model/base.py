@@ -89,7 +89,7 @@ class Model(nn.Module):
 
         The examples are real (N, 1, 2, T), or complex (N, T).
         """
-        x = torch.as_tensor(_split_iq(x))
+        x = torch.as_tensor(_split_iq(x, self.input_samples))
         parts = x.split(examples_at_once(self)) if x.dim() > 1 else [x]
         return torch.cat([outputs for _, outputs in infer(self, enumerate(parts))])
 
@@ -131,10 +131,10 @@ class Model(nn.Module):
     def _expect_examples(self, x: Tensor | np.ndarray) -> Tensor:
         """Return the examples as (batch, 1, 2, samples). Complex ones take the model's dtype and device."""
         name, samples = type(self).__name__, self.input_samples
-        if (real := _split_iq(x)) is not x:
+        if (real := _split_iq(x, samples)) is not x:
             x = real.to(next(self.parameters(), real))
         if not isinstance(x, Tensor) or x.is_complex():
-            kind = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            kind = type(x).__name__ + (f" of {x.dtype}, shape {tuple(x.shape)}" if hasattr(x, "shape") else "")
             raise InputError(
                 f"{name} takes a real tensor, with I and Q as two rows, or complex (batch, {samples}), not {kind}"
             )
@@ -143,11 +143,11 @@ class Model(nn.Module):
         return x
 
 
-def _split_iq(x: Any) -> Any:
-    """Return complex examples (N, T), a tensor or an array, as a real tensor (N, 1, 2, T), and all else as it is."""
-    if isinstance(x, np.ndarray) and np.iscomplexobj(x) and x.ndim == 2:
+def _split_iq(x: Any, samples: int) -> Any:
+    """Return a complex tensor or array (N, samples) as a real tensor (N, 1, 2, samples), and all else as it is."""
+    if isinstance(x, np.ndarray) and np.iscomplexobj(x) and x.shape[1:] == (samples,):
         return torch.from_numpy(np.stack([x.real, x.imag], 1)[:, None])
-    if isinstance(x, Tensor) and x.is_complex() and x.dim() == 2:
+    if isinstance(x, Tensor) and x.is_complex() and x.shape[1:] == (samples,):
         return torch.stack([x.real, x.imag], 1)[:, None]
     return x
 
