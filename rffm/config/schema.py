@@ -105,7 +105,7 @@ class DataConfig(Description):
     patches: Annotated[Count, Field(ge=2)] = 64
     validation_share: UnderOne = 0.1
     split: Literal["content", "shuffle"] = "content"
-    skip: Literal["constant", "nothing"] = "constant"
+    skip: Literal["silence", "constant", "nothing"] = "silence"
     metadata_dropout: Share = 0.2
     remove_carrier: bool = True
     augment: Impairments = Impairments()

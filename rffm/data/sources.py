@@ -21,12 +21,14 @@ from rffm.config import Config, DataConfig, SourceConfig
 from rffm.data.contents import stretches
 from rffm.data.reading import read_into
 from rffm.data.segments import Segments, scrambled
+from rffm.data.silence import Silence
 from rffm.errors import ConfigError, RecordingError
 from rffm.recordings import Recording, RecordingWarning
 from rffm.signals.modulations import DISTINCT
 
 DRAWS = 3
 ATTEMPTS, SPARES = 64, 64  # to draw a usable window; and the usable ones that are found at the start, for when all fail
+SURVEYED = 128  # segments, for the fraction of silence
 MOST_WARNINGS = 10  # of dropouts
 COMPARED = np.arange(16) * (5**0.5 - 1) / 2 % 1  # the places in a window that tell if it is constant. No tone fits them
 HASHED_SAMPLES, HASHED_STRETCHES = 1 << 25, 1 << 13  # shared among the recordings: a cold disk seeks for each stretch
@@ -66,6 +68,7 @@ class Recorded:
         first, *others = {x.datatype.component.newbyteorder("=") for x in self._recordings}
         self._dtype = np.dtype(np.float32) if others or first.kind == "f" else first
         self._skip, self._reported = config.data.skip, set[tuple[Recording, bool]]()
+        self._silence = Silence(runs, self.size) if self._skip == "silence" else None
         self._spares = np.empty((0, DRAWS))
         draws = np.random.default_rng(0).random((SPARES, DRAWS))
         self._spares = np.delete(draws, self._fill(np.empty((SPARES, self.size, 2), self._dtype), draws)[2], 0)
@@ -76,7 +79,10 @@ class Recorded:
 
     def __str__(self) -> str:
         count, datatypes = len(self._recordings), ", ".join(sorted({x.datatype.name for x in self._recordings}))
-        return f"{self.segments.length.sum():,} samples of {count:,} recording{'s' * (count != 1)} ({datatypes})"
+        text = f"{self.segments.length.sum():,} samples of {count:,} recording{'s' * (count != 1)} ({datatypes})"
+        runs = np.searchsorted(self._ends, (np.arange(SURVEYED) + 0.5) / SURVEYED)
+        silent = round(100 * self._silence.fractions(runs).mean()) if self._silence else 0
+        return f"{text}; about {min(silent, 99)}% is silence, which is skipped" if silent else text
 
     def contents(self) -> list[tuple[str, str]]:
         """Return each recording's name, and a hash of what windows get from it, which does not depend on its path.
@@ -155,7 +161,8 @@ class Recorded:
         """Return a window for each row of draws, and its run."""
         runs = np.searchsorted(self._ends, draws[:, 0], side="right")
         rows = self._firsts[runs] + (draws[:, 2] * self._counts[runs]).astype(np.int64)
-        return self.segments[rows].windows(self.size, draws[:, 1]), runs
+        windows = self.segments[rows].windows(self.size, draws[:, 1])
+        return self._silence.avoid(windows, runs, draws[:, 1]) if self._silence else windows, runs
 
 
 def _metadata(recording: Recording, sample: int) -> tuple[float | None, ...]:
