@@ -1,4 +1,4 @@
-"""The stages of CNN and CLDNN. Each calls its layers in turn or, where they are stock, computes the same with the C++ kernels.
+"""The stages of CNN and CLDNN. Each calls its layers in turn or, where they are stock, the C++ kernels.
 
 Nothing is kept between calls: the kernels read the layers' own parameters. They leave the channels last in memory,
 under the usual shape (B, C, IQ, T).
