@@ -119,4 +119,5 @@ def draw_assessment(evaluation: Evaluation, column: str, name: str, out: str | P
     by = evaluation.by(column)
     with new_folder(out) as folder:
         draw_confusion(evaluation.counts, evaluation.le.labels, folder / "confusion.png")
-        draw_accuracy({name: (by.index.tolist(), by["accuracy"].tolist())}, column, folder / "accuracy.png")
+        ticks = [*short_names(by.index).values()] if column == FILE else by.index.tolist()
+        draw_accuracy({name: (ticks, by["accuracy"].tolist())}, column, folder / "accuracy.png")

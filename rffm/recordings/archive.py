@@ -1,7 +1,8 @@
-"""The files in a tar or a zip. Those of a plain tar are read in place; compressed ones are expanded first."""
+"""The files in a tar or a zip. Plain ones are read in place; compressed ones are expanded first."""
 
 import functools
 import io
+import struct
 import tarfile
 import zipfile
 from collections.abc import Callable
@@ -56,10 +57,16 @@ def _zip_members(path: Path) -> dict[str, Extent]:
     members: dict[str, Extent] = {}
     with zipfile.ZipFile(path) as archive:
         _check_count(len(archive.infolist()))
-        limits.check_expansion(sum(member.file_size for member in archive.infolist()), _FIX)
+        packed = [x for x in archive.infolist() if x.compress_type != zipfile.ZIP_STORED]
+        limits.check_expansion(sum(member.file_size for member in packed), _FIX)
         for member in archive.infolist():
-            if not member.is_dir() and (name := _name(member.filename, members)):
+            if member.is_dir() or not (name := _name(member.filename, members)):
+                continue
+            if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 1:  # the flag is for encryption
                 members[name] = _expand(functools.partial(archive.open, member), member.file_size)
+            else:  # its bytes follow a header of 30 bytes, a name and extra fields
+                sizes = struct.unpack("<26xHH", Extent(path, member.header_offset, 30).head(30))
+                members[name] = Extent(path, member.header_offset + 30 + sum(sizes), member.file_size)
     return members
 
 

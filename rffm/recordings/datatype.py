@@ -1,14 +1,19 @@
 """SigMF's names for the ways that a sample is stored."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rffm.errors import RecordingError
 
+T = TypeVar("T")
 GIVEN = "given"
 REAL = "rffm needs complex I/Q samples. Record I/Q, or leave the file out"
+_ALIASES = {"fc32": "cf32", "complex64": "cf32", "fc64": "cf64", "complex128": "cf64", "uc8": "cu8"}
 
 
 class Datatype(NamedTuple):
@@ -17,13 +22,14 @@ class Datatype(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Datatype":
-        match = re.fullmatch(r"([cr])(?:([iu]8)(?:_[lb]e)?|(f32|f64|[iu]16|[iu]32)_([lb])e)", name)
-        if not match:
+        """Take SigMF's name, in which the byte order defaults to little-endian, or a recorder's, such as `sc16`."""
+        plain = name.strip().lower()
+        plain = re.sub(r"^(cs|sc)", "ci", _ALIASES.get(plain, plain))
+        if not (match := re.fullmatch(r"([cr])([iu]8|[iuf]16|[iuf]32|f64)(?:_([lb])e)?", plain)):
             raise RecordingError(f"{name!r:.40} is no SigMF datatype; those are such as cu8, ci8, ci16_le and cf32_le")
-        kind, narrow, wide, order = match.groups()
+        kind, number, order = match.groups()
         if kind == "r":
             raise RecordingError(f"the datatype {name} is real-valued, and {REAL}")
-        number = narrow or wide
         return cls.of(np.dtype(f"{'>' if order == 'b' else '<'}{number[0]}{int(number[1:]) // 8}"))
 
     @classmethod
@@ -58,12 +64,20 @@ class Datatype(NamedTuple):
         return values.reshape(-1).view(np.complex64)
 
 
-class Given(NamedTuple):
-    """The user's datatype, as a reader gets it. `finding.py` decides what it replaces."""
+@dataclass(frozen=True)
+class Given:
+    """What a search gives each reader: the user's datatype, and a cache. `finding.py` decides what it replaces."""
 
     datatype: Datatype | None = None
     replaces_declared: bool = False  # an extension, or SigMF metadata
     replaces_header: bool = False  # a container's own
+    _cache: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, read: Callable[[Path], T], path: Path) -> T:
+        """Return `read(path)`, which the files of a folder may all need."""
+        if (read, path) not in self._cache:
+            self._cache[read, path] = read(path)
+        return self._cache[read, path]
 
     def choose(self, stated: Datatype | str | None, origin: str, header: bool = False) -> tuple[Datatype, str]:
         """Return the datatype to read with and its origin, for a file that states `stated`."""

@@ -1,30 +1,31 @@
 """Files, folders and globs to all the recordings in them, with the one rule for which metadata wins."""
 
 import glob
-import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rffm.errors import RecordingError, listed
-from rffm.recordings import headerless, sigmf
+from rffm.recordings import sigmf
 from rffm.recordings.datatype import Datatype, Given
-from rffm.recordings.opening import EXTENSIONS, REFUSED, recordings_in
+from rffm.recordings.opening import is_capture, may_be_capture, recordings_in
 from rffm.recordings.recording import Recording, RecordingWarning, short_names
+from rffm.recordings.screening import NoSamplesError
 
-CAPTURES = (sigmf.META, sigmf.DATA, *headerless.DATATYPES, *headerless.UNTYPED, *itertools.chain(*EXTENSIONS, *REFUSED))
-_MAYBE_BLUE = (".tmp", ".prm")  # other programs use these too
 IGNORE = ".rffm-ignore"  # a folder that holds this is searched only where it is named itself
+_DECLARED = ("headerless", "SigMF", "URH")  # the formats whose datatype no header fixes
+_UNKNOWN = "To read such files, name them, as in '*.xyz', and give their datatype"
 Paths = str | Path | Recording | Iterable[str | Path | Recording]
 
 
 class Survey(NamedTuple):
     recordings: list[Recording]  # in order of their paths, after those that were passed in
     problems: list[str]  # a message for each file that cannot be read
-    notes: list[str]  # what the given values replaced, or did not
+    notes: list[str]  # what the given values replaced, and which skipped files look like captures
+    skipped: Sequence[Path] = ()  # all the files that a search came across and did not use, but hidden ones
 
     def check(self, ignored: Iterable[Path] = ()) -> list[Recording]:
         """Raise the problems, but those of the ignored files; issue the warnings; and return the recordings."""
@@ -51,7 +52,7 @@ def open_recording(
 
     Where a file holds several, `member` picks one of an archive or a variable, and `channel` a channel.
     """
-    held = _open_alone(path := _absolute(path), datatype)
+    held = _open_alone(path := absolute(path), datatype)
     picked = [
         recording
         for recording in held
@@ -98,50 +99,45 @@ def survey(
 ) -> Survey:
     """Search as `find_recordings` does, and return its errors and warnings in place of raising them."""
     entries = [paths] if isinstance(paths, str | Path | Recording) else list(paths)
-    named = [_absolute(entry) for entry in entries if not isinstance(entry, Recording)]
-    parsed, missing, notes = Datatype.parse(datatype) if datatype else None, list[str](), list[str]()
-    files, skipped = {file for path in named for file in _files(path, missing)}, set(map(identity, skip))
-    if force is None and len(entries) == 1 and files == set(named) and not skipped:  # as open_recording
+    named = [absolute(entry) for entry in entries if not isinstance(entry, Recording)]
+    parsed, search, notes = Datatype.parse(datatype) if datatype else None, _Search(skip), list[str]()
+    files = {file for path in named for file in search.files_of(path)}
+    if force is None and len(entries) == 1 and files == set(named) and not search.taken:  # as open_recording does
+        force, found = True, Survey([], [], [])
         try:
-            recordings, problems, force = _open_alone(named[0], datatype) if named else [], [], True
+            found.recordings.extend(_open_alone(named[0], datatype) if named else [])
         except RecordingError as error:
-            recordings, problems = [], [str(error)]
+            found.problems.append(str(error))
     else:
-        recordings, problems = _open_all(files, Given(parsed, bool(force)), skipped)
-        if parsed and force is None and not any(x.datatype == parsed for x in recordings):
-            declared = {x: {x.datatype.name} for x in recordings if x.format in _DECLARED}
-            recordings, problems = _open_all(files, Given(parsed, True), skipped)
-            notes += _note("datatype", parsed.name, declared, True)
-            notes += _note("datatype", parsed.name, {x: {x.datatype.name} for x in recordings}, False)
+        found = search.open(files, Given(parsed, bool(force)))
+        if parsed and force is None and not any(x.datatype == parsed for x in found.recordings):
+            declared = {x: {x.datatype.name} for x in found.recordings if x.format in _DECLARED}
+            found = search.open(files, Given(parsed, True))
+            fixed = {x: {x.datatype.name} for x in found.recordings}
+            notes += _note("datatype", parsed.name, "replaces what these state", declared)
+            notes += _note("datatype", parsed.name, "is not used for these, whose header fixes theirs", fixed)
 
-    recordings = [*dict.fromkeys(entry for entry in entries if isinstance(entry, Recording)), *recordings]
-    for name, value in {
-        "sample_rate": sample_rate,
-        "center_frequency": center_frequency,
-        "bandwidth": bandwidth,
-    }.items():
-        if value is not None:
-            parts = {x: x.captures if name == "center_frequency" else [x] for x in recordings}
-            stated = {x: {getattr(part, name) for part in own} for x, own in parts.items()}
-            replace = not any(own & {None, value} for own in stated.values()) if force is None else force
-            notes += _note(name, value, stated, replace) if force is None else []
-            recordings = [x.with_metadata(**{name: value}, replace=replace) for x in recordings]  # type: ignore[arg-type]
-    return Survey(recordings, sorted({*missing, *problems}), notes)
-
-
-_DECLARED = ("headerless", "SigMF", "URH")  # the formats whose datatype no header fixes
+    recordings = [*dict.fromkeys(entry for entry in entries if isinstance(entry, Recording)), *found.recordings]
+    values = {"sample_rate": sample_rate, "center_frequency": center_frequency, "bandwidth": bandwidth}
+    for name, value in ((name, value) for name, value in values.items() if value is not None):
+        stated = {
+            x: {getattr(y, name) for y in (x.captures if name == "center_frequency" else [x])} for x in recordings
+        }
+        replace = not any(own & {None, value} for own in stated.values()) if force is None else force
+        effect = "replaces what these state" if replace else "is not used for these, which state their own"
+        notes += _note(name, value, effect, stated) if force is None else []
+        recordings = [x.with_metadata(**{name: value}, replace=replace) for x in recordings]  # type: ignore[arg-type]
+    return Survey(recordings, sorted({*search.problems, *found.problems}), [*found.notes, *notes], found.skipped)
 
 
-def _note(name: str, value: object, stated: dict[Recording, set], replaced: bool) -> list[str]:
+def _note(name: str, value: object, effect: str, stated: dict[Recording, set[Any]]) -> list[str]:
     """Return a message on the recordings that state something other than the given value, if there are any."""
-    names = short_names(stated)
-    others = [f"{names[x]} ({min(rest)})" for x, own in stated.items() if (rest := own - {None, value})]
-    effect = "replaces what these state" if replaced else "is not used for these, which state their own"
-    advice = "" if replaced else ". To replace that, give them by themselves"
-    return [f"the given {name}, {value}, {effect}: {listed(others, 5)}{advice}"] if others else []
+    others = {x: min(rest) for x, own in stated.items() if (rest := own - {None, value})}
+    names = [f"{text} ({others[x]})" for x, text in short_names(others).items()]
+    return [f"the given {name}, {value}, {effect}: {listed(names, 5)}"] if names else []
 
 
-def _absolute(path: str | Path) -> Path:
+def absolute(path: str | Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111  (Path.expanduser raises for an unknown user)
 
 
@@ -154,32 +150,93 @@ def _open_alone(path: Path, datatype: str | None) -> list[Recording]:
     return held
 
 
-def _open_all(files: set[Path], given: Given, skipped: set[object]) -> tuple[list[Recording], list[str]]:
-    held: dict[object, list[Recording]] = {}  # by their file of samples, to which several names can lead
-    seen, problems = set(skipped), []
-    for file in sorted(files, key=lambda file: (file.suffix != sigmf.META, str(file))):  # metadata claims its data
-        if (key := identity(file)) in seen or (file.suffix == sigmf.DATA and file.with_suffix(sigmf.META) in files):
-            continue
-        seen.add(key)
+class _Search:
+    """Walks folders and globs, and keeps account of what it does not take."""
+
+    def __init__(self, taken: Iterable[Path] = ()) -> None:
+        self.taken, self.others, self.problems = set(map(identity, taken)), set[Path](), list[str]()
+
+    def files_of(self, path: Path) -> list[Path]:
+        known, before = len(self.problems), len(self.others)
+        if not os.path.lexists(path) and re.search(r"[*?[]", str(path)):
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            matches = [x for x in matches if x.parent == path.parent or not os.path.lexists(x.parent / IGNORE)]
+            visited: set[object] = set()
+            files = [file for match in matches for file in self.walk(match, visited)]
+            # `*` skips a README as a folder does, but `*.xyz` asks for files that are not known as captures.
+            if not files and re.fullmatch(r"\.\w+", path.suffix):
+                files = matches
+            lack = "no capture matches this pattern"
+        elif os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises where a parent may not be searched)
+            files, lack = list(self.walk(path, set(), named=True)), "no capture is in this folder"
+        else:
+            return [path]
+        if not files and len(self.problems) == known:
+            others = f", among {len(self.others) - before:,} files" * (len(self.others) > before)
+            self.problems.append(
+                f"{path}: {lack}{others}. Captures end in .sigmf-meta, .cu8, .cs16, .cf32, .wav, .npy and the like. "
+                f"{_UNKNOWN}"
+            )
+        return files
+
+    def walk(self, path: Path, visited: set[object], named: bool = False) -> Iterator[Path]:
+        """Yield the path if it is a capture, or those under it."""
         try:
-            found = recordings_in(file, given)
-        except RecordingError as error:
-            problems.append(str(error))
-            continue
-        seen.add(data := identity(found[0].path))
-        if (first := held.setdefault(data, found)) is not found and _meaning(first) != _meaning(found):
-            problems.append(f"{file}: another file describes {found[0].path.name} differently. Keep one of them")
-    recordings = itertools.chain(*(found for data, found in held.items() if data not in skipped))
-    return sorted(recordings, key=lambda recording: str(recording.path)), problems
+            if not path.is_dir():
+                if is_capture(path):
+                    yield path
+                else:
+                    self.others.add(path)
+            elif not named and (path / IGNORE).exists():
+                self.others.add(path)
+            elif (key := identity(path)) not in visited:
+                visited.add(key)  # links can form a loop
+                for entry in sorted(path.iterdir(), key=str):
+                    if not entry.name.startswith("."):
+                        yield from self.walk(entry, visited)
+        except OSError as error:
+            self.problems.append(f"{path}: {error.strerror}")
+
+    def open(self, files: set[Path], given: Given) -> Survey:
+        held: dict[object, list[Recording]] = {}  # by their file of samples, to which several names can lead
+        seen, problems, no_samples = set(self.taken), [], {}
+        for file in sorted(files, key=lambda file: (file.suffix != sigmf.META, str(file))):  # metadata claims its data
+            if (key := identity(file)) in seen or (file.suffix == sigmf.DATA and file.with_suffix(sigmf.META) in files):
+                continue
+            seen.add(key)
+            try:
+                found = recordings_in(file, given)
+            except NoSamplesError as error:
+                no_samples[file] = error
+                continue
+            except RecordingError as error:
+                problems.append(str(error))
+                continue
+            seen.add(data := identity(found[0].path))
+            if (first := held.setdefault(data, found)) is not found and _meaning(first) != _meaning(found):
+                problems.append(f"{file}: another file describes {found[0].path.name} differently. Keep one of them")
+        kept = (recording for data, found in held.items() if data not in self.taken for recording in found)
+        recordings = sorted(kept, key=lambda recording: str(recording.path))
+        if not held:
+            return Survey([], problems or [*map(str, no_samples.values())], [])
+
+        others = sorted(file for file in self.others if identity(file) not in seen)
+        skipped = [*others, *(file for file, error in no_samples.items() if error.reason)]
+        groups = {f"an unknown format, but may hold samples. {_UNKNOWN}": [*filter(may_be_capture, others)]}
+        for file, error in no_samples.items():
+            groups.setdefault(error.reason, []).append(file)
+        notes = [
+            f"the search skipped {len(skipped):,} file{'s' * (len(skipped) != 1)}; "
+            f"{listed(short_names(group).values(), 10)}: {reason}"
+            for reason, group in groups.items()
+            if reason and group
+        ]
+        return Survey(recordings, problems, notes, skipped)
 
 
 def captures_in(path: Path) -> list[Path]:
-    """The path if it is a capture, or those under it, which may be none. Nothing is opened as a recording."""
-    problems: list[str] = []
-    files = list(_captures(path, set(), problems))
-    if problems:
-        raise RecordingError("\n".join(problems))
-    return files
+    """Return the path if it is a capture, or those under it. Nothing is opened as a recording."""
+    return list(_Search().walk(path, set()))
 
 
 def _meaning(recordings: list[Recording]) -> list[object]:
@@ -187,52 +244,9 @@ def _meaning(recordings: list[Recording]) -> list[object]:
 
 
 def identity(path: Path) -> object:
-    """The same for every name and link of one file."""
+    """Return a value that is the same for every name and link of one file."""
     try:
         status = path.stat()
     except OSError:
         return path  # opening it will say why
     return status.st_dev, status.st_ino
-
-
-def _files(path: Path, problems: list[str]) -> list[Path]:
-    known = len(problems)
-    if not os.path.lexists(path) and re.search(r"[*?[]", str(path)):
-        matches = [Path(match).absolute() for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        matches = [x for x in matches if x.parent == path.absolute().parent or not os.path.lexists(x.parent / IGNORE)]
-        visited: set[object] = set()
-        files = [file for match in sorted(matches) for file in _captures(match, visited, problems)]
-        # `*` passes over a README as a folder does, but `*.xyz` asks for files that we would not know as captures.
-        if not files and re.fullmatch(r"\.\w+", path.suffix):
-            files = matches
-        lack = "no capture matches this pattern"
-    elif os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises where a parent may not be searched)
-        files, lack = list(_captures(path.absolute(), set(), problems, named=True)), "no capture is in this folder"
-    else:
-        return [path.absolute()]
-    if not files and len(problems) == known:
-        problems.append(f"{path}: {lack}. Captures end in .sigmf-meta, .cu8, .cs16, .cf32, .wav, .npy and the like")
-    return files
-
-
-def _captures(path: Path, visited: set[object], problems: list[str], named: bool = False) -> Iterator[Path]:
-    """The path if it is a capture, or those under it."""
-    try:
-        if not path.is_dir():
-            if _is_capture(path):
-                yield path
-        elif (key := identity(path)) not in visited and (named or not (path / IGNORE).exists()):
-            visited.add(key)  # links can form a loop
-            for entry in sorted(path.iterdir(), key=str):
-                if not entry.name.startswith("."):
-                    yield from _captures(entry, visited, problems)
-    except OSError as error:
-        problems.append(f"{path}: {error.strerror}")
-
-
-def _is_capture(path: Path) -> bool:
-    name = path.name.lower()
-    if name.endswith(_MAYBE_BLUE) and path.is_file():
-        with path.open("rb") as file:
-            return file.read(4) == b"BLUE"
-    return re.sub(r"\.(gz|xz|bz2|zst|zip)$", "", name).endswith(CAPTURES)  # compressed ones are refused, not hidden

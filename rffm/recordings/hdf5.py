@@ -1,5 +1,8 @@
-"""HDF5: the storage of MATLAB 7.3, and RadioML 2018 with X (N, length, 2), one-hot Y (N, 24) and SNR Z (N, 1)."""
+"""HDF5, which also holds MATLAB 7.3 and RadioML 2018: X (N, length, 2), one-hot Y (N, 24) and nominal SNR Z (N, 1)."""
 
+import dataclasses
+import functools
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,61 +12,10 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits, screening
-from rffm.recordings.datatype import Datatype, Given
-from rffm.recordings.recording import Capture, Examples, Origins, Recording
+from rffm.recordings.arrays import Array, recordings_of
+from rffm.recordings.datatype import Given
+from rffm.recordings.recording import Recording
 from rffm.recordings.storage import Mapped, Storage, opened
-
-
-def is_hdf5(path: Path) -> bool:
-    import h5py  # type: ignore[import-untyped]
-
-    return h5py.is_hdf5(path)
-
-
-def open_hdf5(path: Path) -> Any:
-    import h5py
-
-    return h5py.File(path, "r", locking=False)  # network file systems often have no locks
-
-
-def datasets_of(file: Any) -> dict[str, Any]:
-    """Those at the top whose values are in this file. HDF5 can point to any other, which we do not follow."""
-    import h5py
-
-    items = {name: file[name] for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)}
-    return {
-        name: item
-        for name, item in items.items()
-        if isinstance(item, h5py.Dataset) and item.shape and not (item.is_virtual or item.external)
-    }
-
-
-def storage_of(path: Path, dataset: Any, component: np.dtype, length: int) -> Storage:
-    """The dataset's values, in C order, are I and Q in turn."""
-    if not dataset.id.get_storage_size():
-        raise RecordingError(f"{dataset.name} was never written. Save the file again")
-    if dataset.chunks:
-        limits.check_expansion(int(np.prod(dataset.chunks)) * dataset.dtype.itemsize, "Save it in smaller chunks")
-    offset = dataset.id.get_offset()  # None unless the values lie in one piece
-    return _Chunked(path, dataset.name) if offset is None else Mapped(path, component, [(offset, length)])
-
-
-@dataclass(frozen=True, eq=False)
-class _Chunked:
-    path: Path
-    name: str
-
-    def open(self) -> Any:
-        return open_hdf5(self.path)[self.name]  # the file closes with its last dataset
-
-    def read_into(self, out: np.ndarray, start: int) -> None:
-        dataset = opened(self.open)
-        axis = next((axis for axis, size in enumerate(dataset.shape) if size > 1), 0)
-        step = max(1, dataset.size // dataset.shape[axis] * dataset.dtype.itemsize // (2 * out.itemsize))
-        first, skip = divmod(start, step)  # one index along the axis holds `step` samples
-        block = dataset[(*(0,) * axis, slice(first, -(-(start + len(out)) // step)))]
-        out[:] = block.reshape(-1).view(out.dtype).reshape(-1, 2)[skip : skip + len(out)]
-
 
 # The order of Y's columns. The classes.txt that comes with the data has another, which is wrong.
 RADIOML_2018 = (
@@ -71,48 +23,99 @@ RADIOML_2018 = (
     *("16QAM", "32QAM", "64QAM", "128QAM", "256QAM", "AM-SSB-WC", "AM-SSB-SC", "AM-DSB-WC", "AM-DSB-SC"),
     *("FM", "GMSK", "OQPSK"),
 )
-BLOCK_EXAMPLES = 1 << 16  # Y alone has half a gigabyte
+_PAIRS = ("real imag", "re im", "r i", "i q")  # the fields of a complex number
 
 
-def read_radioml2018(path: Path, given: Given) -> list[Recording]:
+def read_hdf5(path: Path, given: Given) -> list[Recording]:
     with limits.parsing("HDF5"), open_hdf5(path) as file:
-        samples, one_hot, snr = map(datasets_of(file).get, "XYZ")
-        if samples is None or one_hot is None or snr is None or not _fits(samples, one_hot, snr):
-            raise RecordingError(
-                "it is HDF5, but not laid out as RadioML 2018 is: X of shape (N, length, 2), Y (N, 24) and Z (N, 1). "
-                "Save its samples as SigMF or .npy, or leave it out"
-            )
-        count, length, _ = samples.shape
-        if count > limits.EXAMPLES:
-            raise RecordingError(f"it has more than the limit of {limits.EXAMPLES:,} examples. Split it")
-        parsed, storage = Datatype.of(samples.dtype), storage_of(path, samples, samples.dtype, count * length)
-        labels = np.concatenate([_labels(one_hot, start) for start in range(0, count, BLOCK_EXAMPLES)])
-        examples = Examples(length, RADIOML_2018, labels, snr[:].reshape(-1).astype(np.float32))
-    captures, origins, warnings = (Capture(0, count * length),), Origins("HDF5 header"), _check_list(path)
-    return [Recording(path, "RadioML 2018", parsed, storage, captures, origins, examples=examples, warnings=warnings)]
-
-
-def _fits(samples: Any, one_hot: Any, snr: Any) -> bool:
-    count = samples.shape[0]
-    return (
-        samples.shape[2:] == (2,)
-        and samples.size > 0
-        and samples.dtype.kind == "f"
-        and one_hot.shape == (count, len(RADIOML_2018))
-        and snr.shape in ((count, 1), (count,))
-    )
-
-
-def _labels(one_hot: Any, start: int) -> np.ndarray:
-    marked = one_hot[start : start + BLOCK_EXAMPLES] != 0
-    if (wrong := marked.sum(1) != 1).any():
-        raise RecordingError(f"row {start + wrong.argmax():,} of Y is not one-hot. Copy the file again")
-    return marked.argmax(1)
+        arrays = arrays_in(path, file)
+        recordings = recordings_of(path, "HDF5", arrays, given)
+    shapes = {array.name: array.shape[1:] for array in arrays}
+    examples, one_hot = recordings[0].examples, (len(RADIOML_2018),)
+    if not (examples and recordings[0].member == "X" and shapes.get("Y") == one_hot and "Z" in shapes):
+        return recordings
+    if not all(name.isdigit() for name in examples.classes):  # the file names its own classes
+        return recordings
+    labels = np.array([int(name) for name in examples.classes])[examples.labels]
+    examples = dataclasses.replace(examples, classes=RADIOML_2018, labels=labels)
+    changes = {"format": "RadioML 2018", "member": None, "examples": examples, "warnings": _check_list(path)}
+    return [dataclasses.replace(recordings[0], **changes)]  # type: ignore[arg-type]
 
 
 def _check_list(path: Path) -> tuple[str, ...]:
     listing = path.with_name("classes.txt")
-    words = re.findall(r"[\w-]+", screening.extent_of(listing).head(4096).decode("latin1")) if listing.is_file() else []
-    if tuple(word for word in words if word in RADIOML_2018) in ((), RADIOML_2018):
+    text = screening.extent_of(listing).head(4096).decode("latin1") if listing.is_file() else ""
+    if tuple(word for word in re.findall(r"[\w-]+", text) if word in RADIOML_2018) in ((), RADIOML_2018):
         return ()
     return ("the classes.txt beside it is not in the order of its labels; the corrected order is used instead",)
+
+
+def open_hdf5(path: Path) -> Any:
+    import h5py  # type: ignore[import-untyped]
+
+    return h5py.File(path, "r", locking=False)  # network file systems often have no locks
+
+
+def arrays_in(path: Path, file: Any, nested: bool = True) -> list[Array]:
+    """Return the datasets whose values are in this file. HDF5 can point to any other file, which is not followed."""
+    import h5py
+
+    names = [name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
+    if nested:
+        file.visit((names := []).append)
+    items = ((name, file[name]) for name in names)
+    return [
+        _array(path, name, item)
+        for name, item in items
+        if isinstance(item, h5py.Dataset) and item.shape is not None and not (item.is_virtual or item.external)
+    ]
+
+
+def _array(path: Path, name: str, dataset: Any) -> Array:
+    import h5py
+
+    dtype, fields = dataset.dtype, dataset.dtype.names or ()
+    if h5py.check_string_dtype(dtype):
+        return Array(name, dataset.shape, np.dtype("U1"), False, lambda: np.array(dataset.asstr("utf-8")[()], str))
+    if dtype.kind == "c" and dtype.itemsize <= 16:
+        component = np.empty(0, dtype).real.dtype
+    elif " ".join(fields).lower() in _PAIRS:
+        component = dtype[0]
+        if component.kind not in "iuf" or dtype != np.dtype([(field, component) for field in fields]):
+            raise RecordingError(f"{name} has the dtype {dtype}. Save it as complex64 or complex128")
+    else:
+        return Array(
+            name, dataset.shape, dtype, False, lambda: dataset, functools.partial(_storage, path, dataset, dtype)
+        )
+    storage = functools.partial(_storage, path, dataset, component)
+    return Array(name, dataset.shape, component, True, lambda: dataset[()][..., None].view(component), storage)
+
+
+def _storage(path: Path, dataset: Any, component: np.dtype) -> Storage:
+    if not dataset.id.get_storage_size():
+        raise RecordingError(f"{dataset.name} was never written. Save the file again")
+    if dataset.chunks:
+        limits.check_expansion(math.prod(dataset.chunks) * dataset.dtype.itemsize, "Save it in smaller chunks")
+    if (offset := dataset.id.get_offset()) is None:  # the values do not lie in one piece
+        return _Chunked(path, dataset.name, path.stat().st_size)
+    return Mapped(path, component, [(offset, dataset.nbytes // (2 * component.itemsize))])
+
+
+@dataclass(frozen=True, eq=False)
+class _Chunked:
+    path: Path
+    name: str
+    file_bytes: int
+
+    def open(self) -> Any:
+        return open_hdf5(self.path)[self.name]  # the file closes with its last dataset
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        dataset = opened(self.open)
+        axis = next((axis for axis, size in enumerate(dataset.shape) if size > 1), 0)
+        step = dataset.nbytes // dataset.shape[axis] // (2 * out.itemsize)
+        first, skip = divmod(start, step)  # one index along the axis holds `step` samples
+        block = dataset[(*(0,) * axis, slice(first, -(-(start + len(out)) // step)))]
+        if self.path.stat().st_size < self.file_bytes:  # HDF5 reads zeros past the end
+            raise EOFError("it has become shorter")
+        out[:] = block.reshape(-1).view(out.dtype).reshape(-1, 2)[skip : skip + len(out)]

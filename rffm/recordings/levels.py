@@ -8,6 +8,7 @@ import numpy as np
 from rffm.recordings.recording import Recording
 
 BLOCKS, BLOCK_SAMPLES = 256, 4096
+SCANNED_SAMPLES, SCAN_BLOCK = 1 << 28, 1 << 18  # of a float file, for NaN: a few seconds
 CLIPPED_FRACTION, DC_FRACTION = 0.001, 0.1  # above these, a recording is flagged
 
 
@@ -31,10 +32,17 @@ class Levels(NamedTuple):
         return {name: text for name, (flagged, text) in raised.items() if flagged}
 
 
+def scanned(recording: Recording) -> int:
+    """Return how many samples, from the start, `measure` searches for NaN and infinity. Integers can hold neither."""
+    return min(len(recording), SCANNED_SAMPLES) if recording.datatype.component.kind == "f" else 0
+
+
 def measure(recording: Recording) -> Levels:
     if len(recording) <= BLOCKS * BLOCK_SAMPLES:
         samples = recording.read()
     else:
+        for start in range(0, scanned(recording), SCAN_BLOCK):
+            recording.read(start, min(SCAN_BLOCK, len(recording) - start))  # it raises at a NaN
         starts = [block * (len(recording) - BLOCK_SAMPLES) // (BLOCKS - 1) for block in range(BLOCKS)]
         samples = np.concatenate([recording.read(start, BLOCK_SAMPLES) for start in starts])
     wide = samples.astype(np.complex128)

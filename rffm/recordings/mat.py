@@ -1,126 +1,129 @@
-"""MATLAB files. Every complex vector in one is a recording.
+"""MATLAB files. SciPy reads those before version 7.3 too, but one damaged byte can crash the interpreter in it."""
 
-SciPy reads those before version 7.3 too, but one damaged byte can crash the interpreter in it.
-"""
-
-import dataclasses
+import functools
+import itertools
 import math
 import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rffm.errors import RecordingError
-from rffm.recordings import hdf5, limits, names
-from rffm.recordings.datatype import Datatype, Given
-from rffm.recordings.headerless import bare
-from rffm.recordings.npy import is_vector
-from rffm.recordings.recording import Capture, Origins, Recording
-from rffm.recordings.storage import Extent, Scratch
-
-ORIGIN = "MATLAB header"
-Variables = dict[str, Recording | None]  # the complex ones; None for a matrix
-
-
-def read_mat(path: Path, given: Given) -> list[Recording]:
-    with limits.parsing("a MATLAB file"):  # the text at the start of the file does not tell the versions apart
-        variables = _from_hdf5(path) if hdf5.is_hdf5(path) else _from_version_5(path)
-    matrices = ", ".join(name for name, recording in variables.items() if recording is None)
-    problem = f"nothing says which axis of {matrices} is time"
-    recordings = [
-        names.named(dataclasses.replace(recording, member=name, warnings=(f"{problem}: left out",) if matrices else ()))
-        for name, recording in sorted(variables.items())
-        if recording is not None
-    ]
-    if not recordings:
-        raise RecordingError(
-            f"{problem if matrices else 'it holds no complex vector'}. "
-            "Save each capture as a variable of its own, such as x = complex(I, Q)"
-        )
-    return recordings
-
-
-def _from_hdf5(path: Path) -> Variables:
-    variables: Variables = {}
-    with hdf5.open_hdf5(path) as file:
-        for name, dataset in hdf5.datasets_of(file).items():
-            dtype = dataset.dtype
-            if dtype.names != ("real", "imag") or dataset.size < 2:
-                continue
-            component, variables[name] = dtype["real"], None
-            if component.kind not in "iuf" or dtype != np.dtype([("real", component), ("imag", component)]):
-                raise RecordingError(f"{name} has the type {dtype}. Save it as single or double")
-            if is_vector(dataset.shape):
-                length = int(dataset.size)
-                storage, parsed = hdf5.storage_of(path, dataset, component, length), Datatype.of(component)
-                variables[name] = Recording(path, "MATLAB", parsed, storage, (Capture(0, length),), Origins(ORIGIN))
-    return variables
-
-
-def _from_version_5(path: Path) -> Variables:
-    """I and Q are stored apart there, and mostly compressed. So they are interleaved in a temporary file."""
-    variables: Variables = {}
-    for name, shape, pairs in complex_variables(path):
-        if len(pairs) > 1:
-            variables[name] = None
-            if is_vector(shape):
-                data = Extent(Scratch([pairs.data]), 0, pairs.nbytes)
-                variables[name] = bare(path, "MATLAB", data, Datatype.of(pairs.dtype), ORIGIN)
-    return variables
-
+from rffm.recordings import hdf5, limits, screening
+from rffm.recordings.arrays import Array, recordings_of
+from rffm.recordings.datatype import Given
+from rffm.recordings.recording import Recording
+from rffm.recordings.storage import Extent
 
 HEADER_BYTES, COMPRESSED, COMPLEX = 128, 15, 0x800
+CELL, CHAR, OPAQUE = 1, 4, 17  # the last is that of `string` and `categorical`
 _ORDERS = {b"\0\1IM": "<", b"\1\0MI": ">"}
-_CLASSES = dict(enumerate(("f8", "f4", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"), 6))
-_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
+_CLASSES = dict(enumerate(("f8", "f4", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"), 6)) | {CELL: "U1", CHAR: "U1"}
+_TYPES = {
+    1: "i1",
+    2: "u1",
+    3: "i2",
+    4: "u2",
+    5: "i4",
+    6: "u4",
+    7: "f4",
+    9: "f8",
+    12: "i8",
+    13: "u8",
+    17: "u2",
+    18: "u4",
+}
+_UTF8 = 16
 _FIX = "Save it with -v7.3"
 
 
-def complex_variables(path: Path) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
-    """Each one's name, shape, and values as (count, 2). Only one is in memory at a time."""
-    with path.open("rb") as file:
-        if (order := _ORDERS.get(file.read(HEADER_BYTES)[124:])) is None:
-            raise RecordingError(f"it has no header of MATLAB 5 or later. {_FIX}")
-        end, expanded = path.stat().st_size, 0
-        while tag := file.read(8):
-            kind, size = struct.unpack(f"{order}II", tag)
-            if (start := file.tell()) + size > end:
-                raise RecordingError("it is cut short. Copy it again")
-            head = file.read(min(size, 4096))
-            head = zlib.decompressobj().decompress(head, 24) if kind == COMPRESSED else tag + head
-            _, full, _, _, flags = struct.unpack_from(f"{order}5I", head)
-            if flags & COMPLEX and flags & 0xFF in _CLASSES:
-                limits.check_expansion(expanded + max(full, size), _FIX)
-                file.seek(start)
-                body = memoryview(_inflate(file.read(size), 8 + full))[8:] if kind == COMPRESSED else file.read(size)
-                name, shape, pairs = _variable(memoryview(body), order, np.dtype(_CLASSES[flags & 0xFF]), expanded)
-                expanded += pairs.nbytes
-                yield name, shape, pairs
-            file.seek(start + size)
+def read_mat(path: Path, given: Given) -> list[Recording]:
+    file = screening.extent_of(path)
+    with limits.parsing("a MATLAB file"):
+        if file.head(516)[512:] != b"\x89HDF" and file.head(4) != b"\x89HDF":  # its text does not tell the version
+            return recordings_of(path, "MATLAB", list(_version_5(file)), given)
+        with hdf5.open_hdf5(path) as opened:
+            arrays = [_version_7_3(array, opened) for array in hdf5.arrays_in(path, opened, nested=False)]
+            return recordings_of(path, "MATLAB", arrays, given)
 
 
-def _inflate(data: bytes, size: int) -> bytes:
-    stream = zlib.decompressobj()
-    body = stream.decompress(data, size + 1)
-    if not stream.eof:  # and so its checksum has not been compared
-        raise ValueError("a variable has another size than its header says")
-    return body
+def _version_7_3(array: Array, file: Any) -> Array:
+    """Return the array as MATLAB sees it: HDF5 has its axes reversed, and its text as numbers."""
+    dataset = file[array.name]
+    kind, shape = dataset.attrs.get("MATLAB_class"), array.shape[::-1]
+    if kind == b"char":
+        return Array(array.name, shape[:1], np.dtype("U1"), False, lambda: _rows(dataset[()].T))
+    if kind == b"cell":
+
+        def texts() -> np.ndarray:
+            return np.array([_rows(file[cell][()].T)[0] for cell in dataset[()].reshape(-1)])
+
+        return Array(array.name, shape, np.dtype("U1"), False, texts)
+    if "MATLAB_object_decode" in dataset.attrs:
+        return array._replace(dtype=np.dtype(object))
+    axes = [*reversed(range(len(shape))), *[len(shape)] * array.is_complex]
+    return array._replace(shape=shape, load=lambda: np.asarray(array.load()).transpose(axes), column_major=True)
 
 
-def _variable(
-    body: memoryview, order: str, component: np.dtype, expanded: int
-) -> tuple[str, tuple[int, ...], np.ndarray]:
+def _rows(codes: np.ndarray) -> np.ndarray:
+    """Return each row of a matrix of character codes as a string."""
+    return np.ascontiguousarray(codes, "=u4").view(f"=U{codes.shape[1]}")[:, 0]
+
+
+def _version_5(file: Extent) -> Iterator[Array]:
+    if (order := _ORDERS.get(file.head(HEADER_BYTES)[124:])) is None:
+        raise RecordingError(f"it has no header of MATLAB 5 or later. {_FIX}")
+    at = HEADER_BYTES
+    while at < file.size:
+        kind, size = struct.unpack(f"{order}II", Extent(file.file, at, 8).head(8))
+        if at + 8 + size > file.size:
+            raise RecordingError("it is cut short. Copy it again")
+        stored = Extent(file.file, at + 8, size) if kind == COMPRESSED else Extent(file.file, at, 8 + size)
+        head = zlib.decompressobj().decompress(stored.head(4096), 1024) if kind == COMPRESSED else stored.head(1024)
+        _, full, _, _, flags = struct.unpack_from(f"{order}5I", head)
+        _, (_, second), (_, third) = itertools.islice(_elements(memoryview(head)[8:], order), 3)
+        name, shape = (second, ()) if flags & 0xFF == OPAQUE else (third, _shape(second, order))
+        load = functools.partial(_load, stored, full if kind == COMPRESSED else None, order)
+        dtype = np.dtype(_CLASSES.get(flags & 0xFF, "O"))
+        shape = shape[:1] if flags & 0xFF == CHAR else shape
+        yield Array(bytes(name).decode("latin1"), shape, dtype, bool(flags & COMPLEX) and dtype.kind in "iuf", load)
+        at += 8 + size
+
+
+def _load(stored: Extent, inflated: int | None, order: str) -> np.ndarray:
+    limits.check_expansion(max(stored.size, inflated or 0), _FIX)
+    data = stored.head(stored.size)
+    if inflated is not None:
+        data = (stream := zlib.decompressobj()).decompress(data, 8 + inflated + 1)
+        if not stream.eof:  # and so its checksum has not been compared
+            raise ValueError("a variable has another size than its header says")
+    return _values(memoryview(data)[8:], order)
+
+
+def _values(body: memoryview, order: str) -> np.ndarray:
     elements = _elements(body, order)
-    _, sizes, name, real, imaginary = (next(elements) for _ in range(5))
-    shape = tuple(np.frombuffer(sizes[1], f"{order}i4").tolist())
+    (_, flags), (_, sizes), _ = itertools.islice(elements, 3)
+    (bits,), shape = struct.unpack_from(f"{order}I", flags), _shape(sizes, order)
+    if bits & 0xFF == CELL:
+        return np.array([_values(cell, order).item() for _, cell in itertools.islice(elements, math.prod(shape))])
     # MATLAB stores whole numbers in the narrowest type that holds them, whatever the variable's class.
-    parts = [np.frombuffer(data, order + _TYPES[kind]) for kind, data in (real, imaginary)]
-    if {len(part) for part in parts} != {math.prod(shape)}:
-        raise ValueError("a variable has another size than its header says")
-    limits.check_expansion(expanded + 2 * len(parts[0]) * component.itemsize, _FIX)
-    return bytes(name[1]).decode("latin1"), shape, np.stack(parts, axis=1, dtype=component, casting="unsafe")
+    parts = [
+        np.frombuffer(str(data, "utf-8").encode("utf-32-le"), "<u4")
+        if kind == _UTF8
+        else np.frombuffer(data, order + _TYPES[kind])
+        for kind, data in itertools.islice(elements, 2 if bits & COMPLEX else 1)
+    ]
+    parts = [part.reshape(shape, order="F") for part in parts]
+    if bits & 0xFF == CHAR:
+        return _rows(parts[0])
+    return np.stack(parts, axis=-1, dtype=_CLASSES[bits & 0xFF], casting="unsafe") if bits & COMPLEX else parts[0]
+
+
+def _shape(sizes: memoryview, order: str) -> tuple[int, ...]:
+    return tuple(np.frombuffer(sizes, f"{order}u4").tolist())
 
 
 def _elements(body: memoryview, order: str) -> Iterator[tuple[int, memoryview]]:

@@ -12,7 +12,7 @@ from rffm.errors import RecordingError
 from rffm.recordings import limits
 from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.recording import Capture, Examples, Origins, Recording
-from rffm.recordings.storage import Mapped, Scratch
+from rffm.recordings.storage import Scratch
 
 _LAYOUT = "RadioML 2016 is a dict from (modulation, SNR) to float arrays of shape (N, 2, length). Leave this file out"
 
@@ -32,8 +32,8 @@ def read_radioml2016(path: Path, given: Given) -> list[Recording]:
     examples = Examples(arrays[0].shape[2], classes, labels, np.repeat(np.array(levels, np.float32), counts))
     # I and Q are separate rows here. Interleaved in a file, they are read like any others, and take no memory.
     parsed, length = Datatype.parse("cf32_le"), len(labels) * examples.length
-    scratch = Scratch(array.transpose(0, 2, 1).astype(parsed.component).tobytes() for array in arrays)
-    storage, origins = Mapped(scratch, parsed.component, [(0, length)]), Origins("pickle")
+    pairs = (np.ascontiguousarray(array.transpose(0, 2, 1), parsed.component) for array in arrays)
+    storage, origins = Scratch.holding(pairs, parsed.component), Origins("pickle")
     return [Recording(path, "RadioML 2016", parsed, storage, (Capture(0, length),), origins, examples=examples)]
 
 

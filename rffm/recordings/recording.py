@@ -56,7 +56,9 @@ class Examples:
     length: int
     classes: tuple[str, ...]
     labels: np.ndarray  # (N,) int64, into classes
-    snr: np.ndarray  # (N,) float32, in dB. Nominal: the generator's setting, and no measurement
+    snr: np.ndarray  # (N,) float32, in dB. Nominal: the generator's setting; NaN where unknown
+    source: str | None = None  # the array or table that the labels came from
+    splits: np.ndarray | None = None  # (N,) such as "train", where that table has such a column
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +103,9 @@ class Recording:
     @cached_property
     def group(self) -> tuple[int, int, str]:
         """Equal for recordings that may hold the same signal, and so belong on one side of a split."""
-        # An archive's members are captures of their own, but MATLAB variables are often computed from each other.
+        # An archive's members are captures of their own, but the arrays of a file are often computed from each other.
         status = self.path.stat()
-        return status.st_dev, status.st_ino, "" if self.format == "MATLAB" else self.member or ""
+        return status.st_dev, status.st_ino, self.member or "" if self.format == "SigMF" else ""
 
     @property
     def center_frequency(self) -> float | None:

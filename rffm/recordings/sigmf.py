@@ -1,28 +1,46 @@
-"""SigMF: JSON metadata beside a file of samples, loose or in an archive."""
+"""SigMF: JSON metadata beside a file of samples, loose or in an archive.
+
+Real writers stray from the schema, so only the fields that rffm uses are checked, under each name that they have had.
+"""
 
 import json
-import unicodedata
 from bisect import bisect_right
+from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasGenerator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
 from rffm.config.schema import Number, Positive, Whole
 from rffm.errors import RecordingError
-from rffm.recordings import limits, screening
+from rffm.recordings import headerless, limits, screening
 from rffm.recordings.archive import members_of
 from rffm.recordings.datatype import Given
+from rffm.recordings.labels import tidy
 from rffm.recordings.recording import Annotation, Capture, Origins, Recording
 from rffm.recordings.storage import Extent, Mapped
 
+META, DATA = ".sigmf-meta", ".sigmf-data"
+ARCHIVES = (".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.bz2", ".sigmf.zip", ".sigmf.tar", ".sigmf.tar.gz")
+ORIGIN = "SigMF metadata"
+_OTHER_NAMES = {
+    "frequency": ["core:center_frequency", "center_frequency"],
+    "sample_rate": ["core:sampling_rate", "sdrangel:sample_rate"],
+    "datetime": ["core:time"],
+    "baseband": ["rffm:baseband"],
+}
+_LAYOUT = {"num_channels", "dataset", "header_bytes", "trailing_bytes"}  # without these, no sample can be found
 T = TypeVar("T")
-
-
-def tidy(label: str) -> str:
-    """Labels that look the same must be one class."""
-    return " ".join(unicodedata.normalize("NFC", label).replace("\0", " ").split())
 
 
 def _segments(value: object) -> object:
@@ -36,107 +54,156 @@ Segments = Annotated[list[T], BeforeValidator(_segments)]
 
 
 class _Core(BaseModel):
-    model_config = ConfigDict(alias_generator="core:{}".format, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        alias_generator=AliasGenerator(
+            validation_alias=lambda x: AliasChoices(f"core:{x}", x, *_OTHER_NAMES.get(x, []))
+        ),
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
 
 
 class Global(_Core):
     datatype: str | None = None
     sample_rate: Positive | None = None
+    frequency: Number | None = None
     num_channels: Annotated[Whole, Field(ge=1, le=limits.CHANNELS)] = 1
     dataset: str | None = None
     offset: Whole = 0
     trailing_bytes: Whole = 0
+    metadata_only: object = False
 
 
 class CaptureSegment(_Core):
     sample_start: Whole | None = None
     header_bytes: Whole = 0
     frequency: Number | None = None
-    baseband: bool = Field(False, alias="rffm:baseband")  # our writer's mark on a frequency of 0 that means unknown
+    baseband: bool = False  # our writer's mark on a frequency of 0 that means unknown
     datetime: object = None
     length: Whole | None = None  # SDRangel gives this in place of a start
-    sample_rate: Number | None = Field(None, alias="sdrangel:sample_rate")
+    sample_rate: Number | None = None
 
 
 class AnnotationSegment(_Core, extra="allow"):
-    sample_start: Whole
+    sample_start: Whole | None = None
     sample_count: Whole | None = None
     label: Label | None = None
+    description: object = None  # where labels stood before `core:label`, and where viewers still look
     freq_lower_edge: Number | None = None
     freq_upper_edge: Number | None = None
 
     @property
     def others(self) -> tuple[tuple[str, str | float], ...]:
         """The other fields that have a namespace and a single value."""
-        extra = (self.model_extra or {}).items()
+        extra = {**(self.model_extra or {}), "core:description": self.description}.items()
         return tuple((key, value) for key, value in extra if ":" in key and isinstance(value, str | int | float))
 
 
 class Metadata(BaseModel):
-    info: Global = Field(alias="global")
-    captures: Segments[CaptureSegment] = []
-    annotations: Segments[AnnotationSegment] = []
+    info: Global = Field(default_factory=Global, validation_alias="global")
+    captures: Segments[CaptureSegment] = Field([], validation_alias=AliasChoices("captures", "capture"))
+    annotations: Segments[AnnotationSegment] = Field([], validation_alias=AliasChoices("annotations", "annotation"))
+    faults: list[str] = Field([], validation_alias="\0")  # what was left out, because it cannot be used
 
 
-def read_metadata(extent: Extent) -> Metadata:
+def _metadata(extent: Extent) -> Metadata:
     limits.check_metadata(extent.size)
     text = extent.head(extent.size)
     screening.check_download(text[: screening.HEAD_BYTES])
     try:
-        return Metadata.model_validate(json.loads(text, object_pairs_hook=_unambiguous))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "its metadata"
-        found = "" if first["type"] == "missing" else f", not {first['input']!r:.40}"
-        raise RecordingError(f"{where}: {first['msg']}{found}. Correct the .sigmf-meta") from error
+        document = json.loads(text, object_pairs_hook=_unambiguous)
+        if not isinstance(document, dict):
+            raise ValueError("it is no object")
     except (ValueError, RecursionError) as error:
-        raise RecordingError(f"its metadata is not JSON in UTF-8: {error}. Correct the .sigmf-meta") from error
+        if any(key.encode() in text for key in ("header_bytes", "trailing_bytes", "num_channels")):
+            raise RecordingError(f"its metadata is not JSON in UTF-8: {error}. Correct it") from error
+        return Metadata.model_validate({"\0": [f"its metadata is not JSON in UTF-8: {error}"]})
+    sections = (x for x in (document, *document.values()) if isinstance(x, dict) and "global" in x)  # as in ORACLE
+    document = next(sections, {**document, "global": document})
+    try:
+        return Metadata.model_validate(document)
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, x['loc']))}: {x['msg']}, not {x['input']!r:.40}" for x in error.errors()]
+        for fault, place in zip(faults, (x["loc"] for x in error.errors()), strict=True):
+            if str(place[-1]).removeprefix("core:") in _LAYOUT:
+                raise RecordingError(f"{fault}. Correct the metadata") from error
+            if place[0] == "global" and len(place) > 1:
+                document["global"].pop(place[1], None)
+            elif place[0] == "captures" and len(place) > 2:
+                _segments(document["captures"])[place[1]].pop(place[2], None)  # type: ignore[index]
+            else:
+                document.pop(place[0], None)
+    with limits.parsing("SigMF"):
+        return Metadata.model_validate(document | {"\0": faults[:1]})
 
 
-def _unambiguous(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     for key, value in pairs:
         if value is not fields[key] and value != fields[key]:
-            raise RecordingError(f"its metadata gives {key:.40} twice, with different values. Remove one")
+            raise ValueError(f"it gives {key:.40} twice, with different values")
     return fields
 
 
-META, DATA = ".sigmf-meta", ".sigmf-data"
-ARCHIVES = (".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.bz2", ".sigmf.zip")
-ORIGIN = "SigMF metadata"
+def metadata_of(data: Path) -> Path | None:
+    """Return the metadata that lies beside a file under its stem or its whole name, and describes it."""
+    for meta in (
+        Path(f"{stem}{end}") for end in (META, META.upper(), ".json") for stem in (data.with_suffix(""), data)
+    ):
+        if meta == data or not meta.is_file():
+            continue
+        extent = screening.extent_of(meta)
+        if meta.suffix == ".json" and b'"global"' not in extent.head(limits.METADATA_BYTES):
+            continue
+        if _dataset(_metadata(extent), meta.name, lambda name: data.with_name(name).exists()) == data.name:
+            return meta
+    return None
+
+
+def _dataset(metadata: Metadata, meta: str, exists: Callable[[str], bool]) -> str | None:
+    """Return the name of the data file: the stated one, else the usual one, else the only capture of the same stem."""
+    stem, stated = meta.rpartition(".")[0], (metadata.info.dataset or "").replace("\\", "/").rpartition("/")[2]
+    for name in stated, stem + DATA, stem + DATA.upper():
+        if name.strip(".") and name.isprintable() and exists(name):
+            return name
+    extensions = ("", *headerless.UNTYPED, *headerless.DATATYPES)
+    found = [name for extension in extensions if stem.strip(".") and exists(name := stem + extension)]
+    return found[0] if len(found) == 1 else None
+
+
+def _missing(metadata: Metadata, meta: str) -> RecordingError:
+    if metadata.info.metadata_only is True:
+        return screening.NoSamplesError("it is marked core:metadata_only, so it has no samples", "metadata only")
+    name = metadata.info.dataset or meta.rpartition(".")[0] + DATA
+    return RecordingError(
+        f"its data file, {name:.80}, is missing. Put it in the same folder as the metadata, or name it in core:dataset"
+    )
 
 
 def read_pair(path: Path, given: Given) -> list[Recording]:
     """`path` is either file of the pair."""
-    meta = path.with_suffix(META)
-    if not meta.exists():
-        raise RecordingError(f"its metadata, {meta.name}, is missing. Put the two files in one folder")
-    metadata = read_metadata(screening.extent_of(meta))
-    data = path.with_name(_dataset(metadata, meta.name))
-    if path not in (meta, data):
-        raise RecordingError(f"{meta.name} describes {data.name}, and not this file. Correct its core:dataset")
-    if not data.exists():
-        raise _missing(data.name)
-    return _recordings(data, metadata, screening.extent_of(data), given)
-
-
-def describes(path: Path) -> bool:
-    """Whether metadata of the same stem names this file as its dataset."""
-    meta = path.with_suffix(META)
-    return meta.is_file() and read_metadata(screening.extent_of(meta)).info.dataset == path.name
+    if (meta := path if path.suffix.lower() in (META, ".json") else metadata_of(path)) is None:
+        if path.with_suffix(META).exists():
+            raise RecordingError(f"{path.stem}{META} describes another file. Correct its core:dataset")
+        fault = f"its metadata, {path.stem}{META}, is missing from its folder"
+        return _recordings(path, Metadata.model_validate({"\0": [fault]}), screening.extent_of(path), given)
+    metadata = _metadata(screening.extent_of(meta))
+    if (name := _dataset(metadata, meta.name, lambda name: meta.with_name(name).is_file())) is None:
+        raise _missing(metadata, meta.name)
+    return _recordings(data := meta.with_name(name), metadata, screening.extent_of(data), given)
 
 
 def read_archive(path: Path, given: Given) -> list[Recording]:
     members, recordings, described = members_of(path, zipped=path.suffix.lower() == ".zip"), [], set()
-    for name in sorted(name for name in members if name.endswith(META)):
+    for meta in sorted(PurePosixPath(name) for name in members if name.endswith(META)):
         try:
-            metadata, meta = read_metadata(members[name]), PurePosixPath(name)
-            described.add(data := str(meta.with_name(_dataset(metadata, meta.name))))
-            if data not in members:
-                raise _missing(data)
-            recordings += _recordings(path, metadata, members[data], given, name.removesuffix(META))
+            metadata = _metadata(members[str(meta)])
+            if (name := _dataset(metadata, meta.name, lambda x, at=meta.parent: str(at / x) in members)) is None:  # type: ignore[misc]
+                raise RecordingError(str(_missing(metadata, meta.name)))
+            described.add(data := str(meta.with_name(name)))
+            recordings += _recordings(path, metadata, members[data], given, str(meta).removesuffix(META))
         except RecordingError as error:
-            raise RecordingError(f"{name}: {error}") from error
+            raise RecordingError(f"{meta}: {error}") from error
     if orphans := [name for name in members if name.endswith(DATA) and name not in described]:
         raise RecordingError(f"the metadata of {orphans[0]} is missing. Pack the two files together")
     if not recordings:
@@ -144,32 +211,29 @@ def read_archive(path: Path, given: Given) -> list[Recording]:
     return recordings
 
 
-def _missing(name: str) -> RecordingError:
-    return RecordingError(f"its data file, {name}, is missing. Put it beside the metadata, or name it in core:dataset")
-
-
-def _dataset(metadata: Metadata, meta: str) -> str:
-    name = metadata.info.dataset or meta.removesuffix(META) + DATA
-    if Path(name).name != name or not name.isprintable():
-        raise RecordingError(f"core:dataset must name a file in the same folder, not {name!r:.80}")
-    return name
-
-
 def _recordings(
     path: Path, metadata: Metadata, data: Extent, given: Given, member: str | None = None
 ) -> list[Recording]:
-    """One for each channel."""
-    info, segments = metadata.info, metadata.captures or [CaptureSegment.model_validate({})]
-    if len({segment.sample_rate for segment in segments} - {None}) > 1:
-        raise RecordingError("its captures have different sample rates. Split it into a recording for each")
+    """Return a recording for each channel. Given the datatype, metadata that cannot be used is only a warning."""
+    info, segments, faults = metadata.info, metadata.captures or [CaptureSegment()], list(metadata.faults)
     if not (info.datatype or given.datatype):
-        raise RecordingError("its metadata has no core:datatype. Add it to `global`, or give the datatype")
+        raise _fault([*faults, "its metadata has no core:datatype"][0])
+    rates = {segment.sample_rate for segment in segments if (segment.sample_rate or 0) > 0}
+    if len(rates) > 1:
+        raise RecordingError("its captures have different sample rates. Split it into a recording for each")
     (parsed, origin), channels = given.choose(info.datatype, ORIGIN), info.num_channels
-    # A dataset with a header may start with anything, text included.
-    check = screening.check_download if segments[0].header_bytes else screening.check_bare
-    check(data.head(screening.HEAD_BYTES))
+    if segments[0].header_bytes:  # which may be anything, text included
+        screening.check_download(data.head(screening.HEAD_BYTES))
+    else:
+        screening.check_bare(data)
     total = parsed.count(data.size - info.trailing_bytes - sum(s.header_bytes for s in segments), channels)
-    starts, first_index = _starts(segments, info.offset, total)
+    try:
+        starts, first_index = _starts(segments, info.offset, total)
+    except RecordingError as error:
+        if any(segment.header_bytes for segment in segments):
+            raise
+        faults.append(str(error))
+        segments, starts, first_index = [CaptureSegment()], [0], info.offset
 
     captures = [Capture(0, starts[0])] if starts[0] else []  # samples before the first capture have no frequency
     runs, headers = [(data.offset, starts[0])], 0
@@ -179,46 +243,58 @@ def _recordings(
             runs.append((data.offset + headers + start * channels * parsed.sample_bytes, 0))
         runs[-1] = (runs[-1][0], runs[-1][1] + end - start)
         if end > start:
-            captures.append(Capture(start, end - start, None if segment.baseband else segment.frequency))
+            frequency = info.frequency if segment.frequency is None else segment.frequency
+            captures.append(Capture(start, end - start, None if segment.baseband else frequency))
+    try:
+        annotations, warnings = _annotations(metadata, captures, first_index, total)
+    except RecordingError as error:
+        faults.append(str(error))
+        annotations, warnings = (), ()
 
-    annotations, warnings = _annotations(metadata, captures, first_index, total)
-    datetimes = {start: x.datetime for x, start in zip(segments, starts, strict=True) if isinstance(x.datetime, str)}
-    tuned = any(capture.center_frequency is not None for capture in captures)
-    origins = Origins(origin, ORIGIN if info.sample_rate else None, ORIGIN if tuned else None)
-    recordings = []
-    for channel in range(channels):
-        shifted = [(offset + channel * parsed.sample_bytes, count) for offset, count in runs if count]
-        recordings.append(
-            Recording(
-                path,
-                "SigMF",
-                parsed,
-                Mapped(data.file, parsed.component, shifted, channels),
-                tuple(captures),
-                origins,
-                info.sample_rate,
-                annotations=annotations,
-                datetimes=datetimes,
-                member=member,
-                channel=channel if channels > 1 else None,
-                warnings=warnings,
-            )
+    rate, tuned = info.sample_rate or min(rates, default=None), any(x.center_frequency is not None for x in captures)
+    datetimes = {at: x.datetime for x, at in zip(segments, starts, strict=True) if isinstance(x.datetime, str)}
+    if info.dataset and not member and PurePosixPath(info.dataset).name != path.name:
+        warnings += (f"its core:dataset, {info.dataset:.80}, is not beside it, so the file of its own stem is read",)
+    recordings = [
+        Recording(
+            path,
+            "SigMF",
+            parsed,
+            Mapped(
+                data.file, parsed.component, [(at + channel * parsed.sample_bytes, n) for at, n in runs if n], channels
+            ),
+            tuple(captures),
+            Origins(origin, ORIGIN if rate else None, ORIGIN if tuned else None),
+            rate,
+            annotations=annotations,
+            datetimes=datetimes,
+            member=member,
+            channel=channel if channels > 1 else None,
+            warnings=(*warnings, *(f"{fault}. It is read without that part" for fault in faults)),
         )
+        for channel in range(channels)
+    ]
     screening.check_floats(recordings[0])
+    if faults and given.datatype != parsed:
+        raise _fault(faults[0])
     return recordings
 
 
+def _fault(text: str) -> RecordingError:
+    return RecordingError(f"{text}. Correct that, or give the datatype to read the samples without it")
+
+
 def _starts(segments: list[CaptureSegment], offset: int, total: int) -> tuple[list[int], int]:
-    """Where in the file each capture starts, and the index that the metadata gives to the file's first sample."""
+    """Return where in the file each capture starts, and the index that the captures give to its first sample."""
     indices: list[int] = []
     following: int | None = offset
     for number, segment in enumerate(segments):
         if (start := following if segment.sample_start is None else segment.sample_start) is None:
-            raise RecordingError(f"capture {number} has no core:sample_start. Add it to the metadata")
+            raise RecordingError(f"capture {number} has no core:sample_start")
         indices.append(start)
         following = None if segment.length is None else start + segment.length
     if indices != sorted(indices):
-        raise RecordingError("its captures are not in order of core:sample_start. Correct the metadata")
+        raise RecordingError("its captures are not in order of core:sample_start")
     # Indices are absolute by the spec. Writers that count from the file's start show it by starting before the offset.
     first_index = offset if indices[0] >= offset else 0
     if indices[-1] - first_index > total:
@@ -226,12 +302,30 @@ def _starts(segments: list[CaptureSegment], offset: int, total: int) -> tuple[li
     return [index - first_index for index in indices], first_index
 
 
+def _origin_of_annotations(metadata: Metadata, first_index: int, total: int) -> int:
+    """Return the index that the annotations give to the file's first sample: `core:offset`, or 0 as some writers do."""
+    offset = metadata.info.offset
+    spans = [(x.sample_start, x.sample_count or 1) for x in metadata.annotations if x.sample_start is not None]
+    touching = [at for at in {offset, 0} if all(at < start + count and start < at + total for start, count in spans)]
+    if not spans or (first_index == offset and offset in touching):  # all of it follows the spec
+        return first_index
+    inside = [at for at in touching if all(at <= start and start + count <= at + total for start, count in spans)]
+    if len(fitting := inside or touching) > 1:
+        raise RecordingError(
+            f"its first capture starts before core:offset, {offset:,}, so its annotations may count from there or from "
+            "0. Remove core:offset if they count from the start of the file, or add it to the captures' starts"
+        )
+    return fitting[0] if fitting else first_index
+
+
 def _annotations(
     metadata: Metadata, captures: list[Capture], first_index: int, total: int
 ) -> tuple[tuple[Annotation, ...], tuple[str, ...]]:
-    annotations, outside = [], 0
-    for segment in metadata.annotations:
-        if (start := segment.sample_start - first_index) > total:
+    annotations, outside, first_index = [], 0, _origin_of_annotations(metadata, first_index, total)
+    for number, segment in enumerate(metadata.annotations):
+        if segment.sample_start is None and len(metadata.annotations) > 1:  # a lone one is about the whole recording
+            raise RecordingError(f"annotation {number} has no core:sample_start")
+        if (start := 0 if segment.sample_start is None else segment.sample_start - first_index) > total:
             raise _cut_short("an annotation", start, total)
         if segment.sample_count is None:  # by the spec, it lasts as long as its capture
             capture = captures[bisect_right(captures, max(start, 0), key=attrgetter("start")) - 1]
@@ -242,14 +336,15 @@ def _annotations(
         start, end = max(start, 0), min(end, total)
         low, high = segment.freq_lower_edge, segment.freq_upper_edge
         bandwidth = high - low if low is not None and high is not None and high > low else None
+        label = segment.label or (tidy(segment.description) if isinstance(segment.description, str) else None)
         if end > start:
-            annotations.append(Annotation(start, end - start, segment.label or None, bandwidth, segment.others))
+            annotations.append(Annotation(start, end - start, label or None, bandwidth, segment.others))
     warning = f"{outside:,} of its annotations reach outside its samples, and are trimmed. Is the data cut short?"
     return tuple(annotations), (warning,) if outside else ()
 
 
 def _cut_short(what: str, start: int, total: int) -> RecordingError:
     return RecordingError(
-        f"{what} starts at sample {start:,} of {total:,}: the data is cut short, or of another type. "
-        "Copy it again, or correct the metadata"
+        f"{what} starts at sample {start:,} of {total:,}: the data is cut short or of another datatype, or core:offset "
+        "is wrong"
     )

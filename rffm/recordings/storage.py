@@ -60,6 +60,12 @@ class Scratch:
     def __fspath__(self) -> str:
         return self.name
 
+    @classmethod
+    def holding(cls, arrays: Iterable[np.ndarray], component: np.dtype) -> "Mapped":
+        """Return a storage of contiguous arrays of I and Q, end to end."""
+        scratch = cls(array.data for array in arrays)
+        return Mapped(scratch, component, [(0, Path(scratch).stat().st_size // (2 * component.itemsize))])
+
 
 def _remove(path: Path, owner: int) -> None:
     if os.getpid() == owner:  # a forked worker shares the file, and may end first

@@ -19,7 +19,7 @@ PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 _COMPONENTS = {(PCM, 1): "u1", (PCM, 2): "<i2", (PCM, 3): "<i4", (PCM, 4): "<i4", (FLOAT, 4): "<f4", (FLOAT, 8): "<f8"}
 _PLACEHOLDERS = (0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)  # sizes that writers leave until they close the file
 _AFTER_DATA = (b"LIST", b"id3 ", b"ID3 ", b"JUNK", b"auxi", b"kiwi", b"data")
-ORIGIN = "WAV header"
+ORIGIN, AUDIO = "WAV header", "demodulated audio, and no I/Q"
 
 
 @dataclass
@@ -31,6 +31,10 @@ class _Chunks:
 
 
 def read_wav(path: Path, given: Given) -> list[Recording]:
+    if names.is_audio(path.stem):
+        raise screening.NoSamplesError(
+            f"it is demodulated audio, by its name, and {REAL}. If it is I/Q, add _IQ to its name", AUDIO
+        )
     with path.open("rb") as file:
         chunks = _walk(file, path.stat().st_size)
     stated, width, rate = _format(chunks.bodies.get(b"fmt ", b""))
@@ -56,8 +60,8 @@ def read_wav(path: Path, given: Given) -> list[Recording]:
         warnings=tuple(chunks.warnings),
     )
     left, right = screening.probe(recording).T
-    if path.stem.endswith("_AF") or (np.array_equal(left, right) and len(np.unique(left)) > 8):
-        raise RecordingError(f"it is audio, by its name or its two equal channels, and {REAL}")
+    if np.array_equal(left, right) and len(np.unique(left)) > 8:
+        raise screening.NoSamplesError(f"it is audio, by its two equal channels, and {REAL}", AUDIO)
     return [names.named(recording)]
 
 
@@ -70,14 +74,14 @@ def _walk(file: BinaryIO, end: int) -> _Chunks:
             return chunks
         name, size = struct.unpack("<4sI", head)
         if not re.fullmatch(rb"[ -~]{4}", name) or (name != b"data" and at + 8 + size > end):
-            chunks.warnings.append(f"its last {end - at:,} bytes are no WAV chunk, and are left out")
+            chunks.warnings.append(f"its last {end - at:,} bytes are no WAV chunk, and are skipped")
             return chunks
         at += 8
         if name == b"data":
             size = _data_size(file, at, size, end - at, chunks)
             chunks.data.append((at, size))
         elif name in (b"fmt ", b"ds64", b"auxi"):
-            chunks.bodies.setdefault(name, os.pread(file.fileno(), min(size, 64), at))
+            chunks.bodies.setdefault(name, os.pread(file.fileno(), min(size, 1 << 13), at))
         at += size + size % 2
     raise RecordingError(f"it has more than the limit of {limits.WAV_CHUNKS:,} chunks. Split the recording")
 
@@ -129,8 +133,9 @@ def _format(body: bytes) -> tuple[Datatype, int, int]:
 def _tuning(auxi: bytes, path: Path) -> tuple[float | None, float | None]:
     """The center frequency and the bandwidth. Writers leave 0 for what they do not know."""
     year, frequency, _, _, bandwidth = struct.unpack_from("<H30x4I", auxi.ljust(48, b"\0"))
-    if year and not 1600 < year < 3000:  # some writers put XML here
-        return None, None
+    if year and not 1600 < year < 3000:  # SDR Console puts XML here, in UTF-16
+        match = re.search(rb'RadioCenterFreq="(\d{1,12})"', auxi.replace(b"\0", b""))
+        return (float(match[1]) or None) if match else None, None
     wrapped = (names.parse_name(path.stem)[1] or 0) >= 1 << 32  # the field has only 32 bits
     return None if wrapped else float(frequency) or None, float(bandwidth) or None
 

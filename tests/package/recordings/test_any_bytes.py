@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def old_mat(_):
     buffer = io.BytesIO()
-    scipy.io.savemat(buffer, {"x": w.SAMPLES[:4], "fs": 1.0})
+    scipy.io.savemat(buffer, {"x": w.SAMPLES[:6].reshape(2, 3), "y": ["a", "b"], "fs": 1.0})
     return b"MATLAB 5.0".ljust(116) + buffer.getvalue()[116:]  # without the date, so that the test repeats
 
 
@@ -28,6 +28,7 @@ VALID = {
     "a.wav": lambda _: w.riff(w.fmt(), w.chunk(b"auxi", bytes(48)), *[w.chunk(b"data", w.INT16[:24])] * 2),
     "a.tmp": lambda _: w.blue(w.SAMPLES.tobytes(), frequency=1e6),
     "a.npy": lambda _: w.npy(w.SAMPLES[:4]),
+    "a.out": lambda _: (w.gnuradio_header(16, frequency=1e6) + w.INT16[:16]) * 2,
     "a.coco": lambda _: w.tar({"x": w.SAMPLES.tobytes()}, "bz2"),
     "a.sigmf": lambda _: w.tar({"a.sigmf-meta": w.sigmf_meta(), "a.sigmf-data": w.INT16})[:3072],
     "a.dat": lambda _: w.python2_pickle(w.radioml2016()),

@@ -45,7 +45,7 @@ def test_a_given_value_wins_unless_it_fits_some_of_the_files(tmp_path):
         assert found() == [("cu16_le", 1e6), ("ci16_le", 1e6)]
     replaced, fixed, rate = (str(warning.message) for warning in caught)
     assert "replaces what these state: a_250k.cu8 (cu8)" in replaced
-    assert "state their own: b.wav (ci16_le)" in fixed
+    assert "header fixes theirs: b.wav (ci16_le)" in fixed
     assert "replaces what these state: a_250k.cu8 (250000.0), b.wav (48000.0)" in rate
     assert found(force=False) == [("cu8", 250e3), ("ci16_le", 48e3)]
 
@@ -68,6 +68,23 @@ def test_two_descriptions_of_one_dataset_must_agree(tmp_path):
     write_sigmf(tmp_path / "c", bytes(8), dataset="x.bin", datatype="cu8")
     with pytest.raises(rffm.RecordingError, match=r"c\.sigmf-meta: another file describes x\.bin differently"):
         find_recordings(tmp_path)
+
+
+def test_a_search_counts_what_it_skips_and_names_what_may_be_captures(tmp_path):
+    sound = riff(fmt(), chunk(b"data", INT16))
+    audio = ["audio_98700000Hz_10-20-30_04-03-2025.wav", "gqrx_20250304_102030_98700000.wav"]
+    for name, data in {"a.bwf": sound, "b.xyz": sound, "c.sc16q11": INT16, "d.xyz": INT16, "e.png": INT16}.items():
+        write(tmp_path / name, data)
+    for name, data in ("README", "Zoë's captures".encode()), (audio[0], sound), (audio[1], sound):
+        write(tmp_path / name, data)
+    with pytest.warns(RecordingWarning) as caught:
+        assert [name for name, _ in types(tmp_path)] == ["a.bwf", "b.xyz", "c.sc16q11"]
+    unknown, demodulated = (str(warning.message) for warning in caught)
+    assert "skipped 5 files; d.xyz: an unknown format" in unknown
+    assert f"{', '.join(audio)}: demodulated audio" in demodulated
+    for path in tmp_path / audio[0], tmp_path / "*.wav":
+        with pytest.raises(rffm.RecordingError, match="demodulated audio"):
+            find_recordings(path)
 
 
 def test_globs(tmp_path):

@@ -1,12 +1,15 @@
 import gzip
 import os
 import pickle
+import struct
+import zlib
 
 import numpy as np
 import pytest
 
 import rffm
-from tests.package.recordings.writers import INT16, PAIRS, SAMPLES, assert_holds, refused, tar, write
+from rffm.recordings.finding import survey
+from tests.package.recordings.writers import INT16, PAIRS, SAMPLES, assert_holds, gnuradio_header, refused, tar, write
 
 
 @pytest.mark.parametrize(
@@ -19,6 +22,8 @@ from tests.package.recordings.writers import INT16, PAIRS, SAMPLES, assert_holds
         ("a.complex32u", np.array([49152, 24576], "<u2")),
         ("a.cs8", np.array([64, -32], "i1")),
         ("a.c32", np.array([2**30, -(2**29)], "<i4")),
+        ("a.ci16", np.array([16384, -8192], "<i2")),
+        ("a.cu32", np.array([3 * 2**30, 3 * 2**29], "<u4")),
         ("a.cfile", np.array([0.5, -0.25], "<f4")),
         ("a.cf64", np.array([0.5, -0.25], "<f8")),
     ],
@@ -45,6 +50,24 @@ def test_the_extension_gives_the_type(name, stored, tmp_path):
         ("baseband_98000000Hz_03-04-05_02-01-2020", None, 98e6),
         ("20200102T030405Z_60000_home_iq", None, 60e3),
         ("HackRF-20200102_030405-433_92MHz-2MSps-2MHz", 2e6, 433.92e6),
+        ("2025-03-04_10-20-30_1024000SPS_137900000Hz", 1.024e6, 137.9e6),
+        ("2025-03-04_10-20-30-123_2400000SPS_648000Hz", 2.4e6, 648e3),
+        ("02-Mar-2024 123456.789 7.100MHz_001", None, 7.1e6),
+        ("SDRuno_20200907_184033Z_648kHz (2)", None, 648e3),
+        ("SDRconnect_IQ_20230101_123456_7100000HZ", None, 7.1e6),
+        ("14-23-05_145825000Hz", None, 145.825e6),
+        ("sigdigger_20210101_120000Z_2400000_7100000_float32_iq", 2.4e6, 7.1e6),
+        ("name-f4.339200e+08-s2.000000e+06-t20200101120000", 2e6, 433.92e6),
+        ("lora_868.1MHz_bw_125k_fs_1M", 1e6, 868.1e6),
+        ("ble_fc2p44GHz_fs4MHz", 4e6, 2.44e9),
+        ("fsk_433.92M_50k_baud", None, 433.92e6),
+        ("tone_offset_100kHz_1Msps", 1e6, None),
+        ("noise_100k_samples", None, None),
+        ("qpsk_8sps_symbol_rate_250k", None, None),
+        ("drone_500m_2Msps", 2e6, None),
+        ("lte_10MHz_15.36Msps", 15.36e6, None),
+        ("wifi_20240102_030405_20MHz", None, None),
+        ("f2404_fs16.896_s20240102", None, None),
         ("gfile001", None, None),
         ("wifi_20MHz", None, None),  # as likely a rate
         ("a_433.92M_2M", None, None),
@@ -75,6 +98,38 @@ def test_raw_is_float_only_under_a_gqrx_name(tmp_path):
     assert_holds(rffm.open_recording(tmp_path / "a.raw", "ci8"))
 
 
+def test_satdump_calls_complex_samples_s16(tmp_path):
+    assert_holds(rffm.open_recording(write(tmp_path / "2025-03-04_10-20-30_1024000SPS_137900000Hz.s16", INT16)))
+    assert_holds(rffm.open_recording(write(tmp_path / "a.s16", INT16), "sc16"))
+
+
+@pytest.mark.parametrize("detached", [False, True])
+@pytest.mark.parametrize("closed", [False, True])
+def test_gnu_radio_headers_are_no_samples(detached, closed, tmp_path):
+    headers = [gnuradio_header(0), gnuradio_header(96, frequency=9e8), gnuradio_header(160 * closed, frequency=1e9)]
+    parts = [b"", INT16[:96], INT16[96:]]
+    if detached:
+        write(tmp_path / "a.out.hdr", b"".join(headers))
+    write(tmp_path / "a.out", INT16 if detached else b"".join(map(bytes.__add__, headers, parts)))
+    (recording,), problems, notes, _ = survey(tmp_path, "cu8", force=False)
+    assert_holds(recording)
+    assert (recording.sample_rate, recording.captures, problems, notes) == (1e6, ((0, 24, 9e8), (24, 40, 1e9)), [], [])
+    assert ("never closed" in "".join(recording.warnings)) != closed
+
+
+def test_other_recorders_headers_and_notes(tmp_path):
+    header = struct.pack("<IQQII", 48000, 7_100_000, 0, 16, 0)
+    write(tmp_path / "a.bin", header + struct.pack("<I", zlib.crc32(header)) + INT16)
+    write(tmp_path / "b.cu8", b"RTL0" + struct.pack(">II", 5, 29) + (PAIRS + 128).astype("u1").tobytes())
+    write(tmp_path / "c.C16", INT16).with_suffix(".TXT").write_bytes(
+        b"sample_rate=500000\r\ncenter_frequency=433920000"
+    )
+    found = survey(tmp_path).check()
+    assert [(x.sample_rate, x.center_frequency) for x in found] == [(48e3, 7.1e6), (None, None), (5e5, 433.92e6)]
+    for recording in found:
+        assert_holds(recording)
+
+
 def test_coco(tmp_path):
     assert_holds(rffm.open_recording(write(tmp_path / "a.coco", tar({"tmp/x": SAMPLES.tobytes()}, "bz2"))))
     refused(write(tmp_path / "b.coco", tar({"x": bytes(8), "y": bytes(8)}, "bz2")), "2 files")
@@ -93,6 +148,13 @@ def test_coco(tmp_path):
         ("a.cu8", b"/annex/objects/SHA256", "git-annex"),
         ("a.data", b"0.125,-0.375\n0.5,0.9\n" * 8, "it is text"),
         ("a.cu8", gzip.compress(bytes(8), mtime=0), "compressed"),
+        ("a.cs16", b"ZIQ_\1\x10" + bytes(18), "ZIQ"),
+        ("a.cs16", b"sample_rate=2e6\n" + INT16, "a text header"),
+        ("a.cs16", b"".join(bytes([0x10, count, 0, 65]) + INT16 for count in range(3)), "VITA 49"),
+        ("a.sdriq", bytes(64), "SDRangel header is damaged"),
+        ("a.cs16", gnuradio_header(999) + INT16, "cut short"),
+        ("a.cs16", gnuradio_header(256, is_complex=False, item_bytes=2) + INT16, "calls it real-valued"),
+        ("a.cs16", gnuradio_header(256) + INT16 + gnuradio_header(256, 2e6) + INT16, "different sample rates"),
         ("a.cs12", bytes(6), "packed"),
         ("a.cf32", np.array([0, 0, 1, np.nan], "<f4").tobytes(), "sample 1 is NaN"),
         ("a.cf64", np.array([0, 0, 1e300, 1e300], "<f8").tobytes(), "sample 1 is NaN or infinite"),

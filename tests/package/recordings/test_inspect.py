@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,11 +77,28 @@ def test_a_picture_for_each_recording(tmp_path):
     write_sigmf(tmp_path / "$a_$", INT16, captures, sample_rate=1e6)
     write_sigmf(tmp_path / "deep" / "$a_$", bytes(2))
     assert run(tmp_path, "--spectrograms", tmp_path / "out").exit_code == 0
-    assert [path.read_bytes()[1:4] for path in (tmp_path / "out").iterdir()] == [b"PNG"] * 2
+    pictures = {path.name: path.read_bytes()[1:4] for path in (tmp_path / "out").iterdir()}
+    assert pictures == {f"{folder}_a__.sigmf-data.png": b"PNG" for folder in ("deep", tmp_path.name)}
 
 
-def test_nothing_heavy_is_imported(tmp_path):
-    code = "import sys; from rffm.cli.inspect import inspect; inspect([sys.argv[1]]); print(*sys.modules)"
-    result = python("-c", code, write(tmp_path / "a.cs16", INT16))
-    assert "ci16_le" in result.stdout
-    assert not {"torch", "h5py", "scipy", "matplotlib"} & set(result.stdout.split())
+def test_a_lone_nan_is_found(tmp_path):
+    samples = np.zeros(3_000_000, "<c8")
+    samples[5000] = np.nan
+    assert "sample 5,000 is NaN" in str(run(write(tmp_path / "a.cf32", samples.tobytes())).exception)
+
+
+def test_models_and_a_large_file_need_no_heavy_import_and_little_address_space(tmp_path):
+    fixtures = Path(__file__).parents[2] / "fixtures"
+    (tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    (tmp_path / "run" / "checkpoints" / "step-00000002.safetensors").symlink_to(fixtures / "format-1.safetensors")
+    with (tmp_path / "a.cs16").open("wb") as file:
+        file.truncate(10**11)
+    code = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30));"
+        "from rffm.cli.inspect import inspect; inspect(sys.argv[1:]); print(*sys.modules)"
+    )
+    text = python("-c", code, tmp_path / "a.cs16", tmp_path / "run", fixtures / "classifier-1.safetensors").stdout
+    for part in "25,000,000,000 samples", "=hiss, pulses, tone", "64 samples", "250 kS/s", "next_patch_prediction":
+        assert part in text
+    assert not {"torch", "h5py", "scipy", "matplotlib"} & set(text.split())
+    assert "no model or checkpoint" in str(run(write(tmp_path / "a.safetensors", INT16)).exception)

@@ -101,5 +101,5 @@ def test_other_hdf5(tmp_path):
     with h5py.File(path, "r+") as file:
         del file["Y"]
         file["Y"] = h5py.ExternalLink(str(write_radioml2018(tmp_path / "b.h5")), "Y")
-    refused(path, "not laid out as RadioML 2018")
+    refused(path, "which axis of X")
     refused(write(path, path.read_bytes()[:-99]), "cut short")

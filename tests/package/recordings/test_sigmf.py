@@ -10,6 +10,7 @@ import pytest
 
 import rffm
 from rffm.recordings import RecordingWarning, find_recordings, limits, storage
+from rffm.recordings.finding import survey
 from tests.package.recordings.writers import (
     INT16,
     PAIRS,
@@ -119,13 +120,11 @@ def test_a_wrong_float_type_is_noticed(declared, actual, rounded, tmp_path):
         (b"<!DOCTYPE html>", "web page"),
         (b'{"global": {}}', "core:datatype"),
         (b'{"global": {"core:datatype": "cu8", "core:datatype": "ci8"}}', "twice"),
-        (sigmf_meta(datatype="ci16"), "no SigMF datatype"),
+        (sigmf_meta(datatype="ci12"), "no SigMF datatype"),
         (sigmf_meta(datatype="ri16_le", num_channels=2), "real-valued"),
         (sigmf_meta(sample_rate="2,048"), "core:sample_rate.*2,048"),
         (sigmf_meta(num_channels=3), "each of 3 channels"),
         (sigmf_meta(num_channels=10**9), "1024"),
-        (sigmf_meta(dataset="../b"), "same folder"),
-        (sigmf_meta(dataset="b.dat"), "b.dat, is missing"),
         (sigmf_meta([{"sample_start": 65}]), "cut short"),
         (sigmf_meta([], [{"sample_start": 65}]), "cut short"),
         (sigmf_meta([{"sample_start": 9}, {"sample_start": 0}]), "not in order"),
@@ -136,6 +135,80 @@ def test_a_wrong_float_type_is_noticed(declared, actual, rounded, tmp_path):
 )
 def test_bad_metadata(metadata, message, tmp_path):
     refused(write(write_sigmf(tmp_path / "a", INT8), metadata), message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_layout_of_oracle(tmp_path):
+    samples = np.random.default_rng(0).normal(size=256).view(complex)
+    sections = {
+        "global": {"core:datatype": "cf32", "core:sample_rate": 5e6},
+        "captures": [{"core:sample_start": 0, "frequency": 2.45e9}],
+        "annotations": [{"core:sample_start": 0, "core:sample_count": 128, "core:description": "X310"}],
+    }
+    path = write(write_sigmf(tmp_path / "a", samples.tobytes()), json.dumps({"_metadata": sections}).encode())
+    refused(path, "bytes do not fit the datatype cf32_le")
+    assert_holds(found := rffm.open_recording(path, "cf64_le"), samples.astype("c8"))
+    assert (found.sample_rate, found.center_frequency, found.annotations[0].label) == (5e6, 2.45e9, "X310")
+
+
+@pytest.mark.parametrize(
+    ("offset", "capture", "annotation", "start"),
+    [(64, 0, 80, 16), (64, 0, 16, 16), (64, 64, 16, 16), (10, 10, 26, 16), (10, 0, 5, 5), (10, 0, 26, None)],
+)
+def test_each_reading_of_core_offset(offset, capture, annotation, start, tmp_path):
+    notes = [{"sample_start": annotation, "sample_count": 4}]
+    path = write_sigmf(tmp_path / "a", INT8, [{"sample_start": capture}], notes, offset=offset)
+    if start is None:
+        refused(path, "core:offset")
+    else:
+        assert rffm.open_recording(path).annotations[0][:2] == (start, 4)
+
+
+@pytest.mark.parametrize(
+    ("meta", "data", "fields"),
+    [
+        ("a.sigmf-meta", "a.dat", {}),
+        ("a.cs16.sigmf-meta", "a.cs16", {}),
+        ("a.json", "a.bin", {}),
+        ("a.json", "a.sigmf-data", {}),
+        ("A.SIGMF-META", "A.SIGMF-DATA", {}),
+        ("a.sigmf-meta", "a.xyz", {"dataset": "/home/me/a.xyz"}),
+        ("a.sigmf-meta", "a.sigmf-data", {"dataset": "renamed.sigmf-data"}),
+    ],
+)
+def test_odd_pairs(meta, data, fields, tmp_path):
+    write(tmp_path / meta, sigmf_meta(sample_rate=1e6, **fields))
+    write(tmp_path / data, INT8)
+    for path in tmp_path, tmp_path / meta, tmp_path / data:
+        (recording,), problems, notes, _ = survey(path)
+        assert_holds(recording)
+        assert (recording.sample_rate, problems, notes) == (1e6, [], [])
+        assert bool(recording.warnings) == ("renamed" in str(fields))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "rate"),
+    [
+        (None, None),
+        (b"{", None),
+        (sigmf_meta(sample_rate="2,048"), None),
+        (sigmf_meta([{"frequency": "2.4 GHz"}], sample_rate=5), 5),
+        (sigmf_meta([{"sample_start": 99}], [{"sample_start": -1}], sample_rate=5), 5),
+    ],
+)
+def test_given_the_datatype_bad_metadata_is_only_a_warning(metadata, rate, tmp_path):
+    path = write(tmp_path / "a.sigmf-data", INT8)
+    if metadata:
+        write(tmp_path / "a.sigmf-meta", metadata)
+    refused(path, "or give the datatype")
+    with pytest.warns(RecordingWarning, match="read without"):
+        assert_holds(recording := find_recordings(tmp_path, "ci8")[0])
+    assert recording.sample_rate == rate
+
+
+def test_a_header_never_passes_for_samples(tmp_path):
+    refused(write_sigmf(tmp_path / "a", INT8, [{"header_bytes": "some"}]), "header_bytes", datatype="ci8")
+    refused(write_sigmf(tmp_path / "b", b"RIFF\0\0\0\0WAVE" + INT8), "starts as a WAV file")
 
 
 def test_half_a_pair(tmp_path):

@@ -34,6 +34,7 @@ def test_every_depth_among_other_chunks(bits, tag, stored, extensible, tmp_path)
     ("auxi", "frequency", "origin"),
     [
         (struct.pack("<H30x4I", 2020, 7_050_000, 0, 0, 0), 7.05e6, "WAV auxi chunk"),
+        ('<?xml version="1.0"?><Definition RadioCenterFreq="7000000"/>'.encode("utf-16-le"), 7e6, "WAV auxi chunk"),
         (bytes(164), 7.1e6, "file name"),
         ('<?xml version="1.0"?><Recording/>'.encode("utf-16-le"), 7.1e6, "file name"),
     ],

@@ -129,3 +129,28 @@ def write_radioml2018(path, labels=(0, 4, 4, 23), **options):
         file.create_dataset("X", data=(PAIRS / 128).astype("<f4").reshape(4, 16, 2), **options)
         file["Y"], file["Z"] = np.eye(24, dtype=np.int64)[list(labels)], [[-20], [0], [2], [30]]
     return path
+
+
+def gnuradio_header(size, rate=1e6, kind=1, is_complex=True, item_bytes=4, frequency=None):
+    """What the File Meta Sink puts before `size` bytes of samples: two serialized dictionaries."""
+
+    def dictionary(**fields):
+        pairs = (b"\x09\x07\x02" + struct.pack(">H", len(key)) + key.encode() + x for key, x in fields.items())
+        return b"".join(pairs) + b"\x06"
+
+    def tagged(form, value):
+        return {"i": b"\x03", "d": b"\x04", "Q": b"\x0b"}[form] + struct.pack(f">{form}", value)
+
+    extra = dictionary(**({"rx_freq": tagged("d", frequency)} if frequency else {}))
+    fixed = dictionary(
+        strt=tagged("Q", 149 + len(extra)),
+        bytes=tagged("Q", size),
+        cplx=bytes([not is_complex]),
+        type=tagged("i", kind),
+        size=tagged("i", item_bytes),
+        rx_time=b"\x0c\0\0\0\2" + tagged("Q", 0) + tagged("d", 0),
+        rx_rate=tagged("d", rate),
+        version=tagged("i", 0),
+    )
+    assert len(fixed) == 149
+    return fixed + extra

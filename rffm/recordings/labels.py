@@ -1,0 +1,187 @@
+"""Labels as researchers store them: what the name of an array or a column means, and CSV tables."""
+
+import csv
+import io
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rffm.errors import RecordingError
+from rffm.recordings import limits, screening
+
+# The words that give a name its role. Of two names for labels, the one with the earlier word wins.
+LABEL = ("label", "labels", "y", "target", "targets", "class", "modulation", "modulations", "mod", "mods", "classes")
+SNR = ("snr", "snrs", "z")
+FILE = ("file", "files", "filename", "fname", "path", "filepath", "recording", "capture")
+SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
+_FILLERS = ("x", "data", "dataset", "iq", "samples", "signals", "features", "metadata", "meta", "name", "names", "db")
+TABLES = (".csv", ".tsv", ".txt")
+TITLE_ROWS = 20  # the most that may stand above a header
+
+
+def tidy(label: str) -> str:
+    """Return the label in a form in which labels that look the same are equal."""
+    return " ".join(unicodedata.normalize("NFC", label).replace("\0", " ").split())
+
+
+def words(name: str) -> list[str]:
+    """Return the words of a name such as `X_train`, `trainLabels` or `ytest`, in lower case."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[XY]\b)|(?<=\b[xyXY])(?=(?i:train|test|val))", " ", name)
+    return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
+
+
+def rank(name: str, role: Sequence[str]) -> int | None:
+    """Return the place in `role` of the name's best word, or None if the name has another role."""
+    found = set(words(name))
+    if role is not SNR and found & set(SNR):
+        return None
+    return next((place for place, word in enumerate(role) if word in found), None)
+
+
+def subject(name: str) -> frozenset[str]:
+    """Return the words that say which set a name is about: `X_train` and `train_labels` both give "train"."""
+    return frozenset(words(name)).difference(LABEL, SNR, _FILLERS)
+
+
+def encode(values: np.ndarray, source: str) -> tuple[tuple[str, ...], np.ndarray]:
+    """Return the classes of a vector of numbers or text, sorted, and each value's index among them."""
+    distinct, indices = np.unique(values, return_inverse=True)
+    if values.dtype.kind == "f" and not (np.isfinite(distinct) & (distinct == distinct.round())).all():
+        raise RecordingError(f"{source} holds fractions or NaN, which are no classes. Save integers or text")
+    names = [tidy(x.decode(errors="replace") if isinstance(x, bytes) else _plain(str(x))) for x in distinct.tolist()]
+    if "" in names:
+        raise RecordingError(f"example {np.argmax(indices == names.index('')):,} has no label in {source}. Give it one")
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (first := spellings.setdefault(name.casefold(), name)) != name:
+            raise RecordingError(f"{source} has both {first} and {name}. Spell each class in one way")
+    classes = {name: index for index, name in enumerate(dict.fromkeys(names))}
+    return tuple(classes), np.array([classes[name] for name in names], np.int64)[indices]
+
+
+def _plain(text: str) -> str:
+    """Return a whole number that was written as a float, such as `3.0` or `3.000e+00`, as an integer."""
+    whole = re.fullmatch(r"-?\d+\.0+|-?\d\.\d+e[+]\d\d", text) and float(text).is_integer()
+    return str(int(float(text))) if whole else text
+
+
+class Row(NamedTuple):
+    line: int
+    label: str
+    file: str = ""
+    position: str = ""  # the example's index in its array
+    snr: str = ""
+    sample_rate: str = ""
+    split: str = ""
+
+
+def tables_in(folder: Path) -> list[Path]:
+    """Return the files of a folder that may be tables of labels. Lists of class names are none."""
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if path.suffix.lower() in TABLES
+        and not path.name.startswith((".", "~$"))
+        and (path.suffix.lower() != ".txt" or rank(path.stem, LABEL) is not None)
+        and not {"classes", "names", "map", "mapping"} & set(words(path.stem))
+    ]
+
+
+def read_table(path: Path, required: bool = False) -> list[Row]:
+    """Return the rows of a CSV of labels, as a script or a spreadsheet saves it, or none if it is something else.
+
+    Without a header, which only a `required` file or one named for labels may lack, the columns are the label alone,
+    or a file or an index and then the label.
+    """
+    extent = screening.extent_of(path)
+    encoding = json.detect_encoding(head := extent.head(1 << 16))
+    try:
+        delimiter, start, columns = _header(head.decode(encoding, errors="replace"))
+        if not (columns or required or rank(path.stem, (*LABEL, "metadata")) is not None):
+            return []
+        limits.check_table(path.name, extent.size)
+        lines = _cells(extent.head(extent.size).decode(encoding), delimiter)[start:]
+    except UnicodeError as error:
+        raise RecordingError(f'{path.name} is not Unicode ({error}). Save it as "CSV UTF-8"') from error
+    except csv.Error as error:
+        raise RecordingError(f"{path.name} is no CSV: {error}") from error
+    if lines and not columns:
+        first = lines[0][1]
+        if len(first) > 1 and not re.fullmatch(r"\d+|.*\.\w+", first[0]):
+            if required or rank(path.stem, LABEL) is not None:
+                raise RecordingError(f"{path.name} has no column of labels. Name one `label` in its first row")
+            return []
+        columns = {"label": 0} if len(first) == 1 else {"position" if first[0].isdigit() else "file": 0, "label": 1}
+    rows = []
+    for line, cells in lines:
+        values = {role: cells[column] if column < len(cells) else "" for role, column in columns.items()}
+        if not values["label"] or not values.get("file", True):
+            raise RecordingError(f"line {line:,} of {path.name} lacks its label or its file. Fill it in, or remove it")
+        rows.append(Row(line, **values)._replace(file=values.get("file", "").replace("\\", "/")))
+    return rows
+
+
+def _cells(text: str, delimiter: str, most: int | None = None) -> list[tuple[int, list[str]]]:
+    """Return the number and the cells of each line that is neither empty nor Excel's `sep=;`."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+    return list(itertools.islice((x for x in lines if any(x[1]) and not x[1][0].startswith("sep=")), most))
+
+
+def _header(text: str) -> tuple[str, int, dict[str, int]]:
+    """Return the delimiter, the number of lines before the data, and the column of each role in `Row`."""
+    tops = {delimiter: _cells(text, delimiter, TITLE_ROWS) for delimiter in ",;\t|"}
+    widths = {delimiter: sorted(len(cells) for _, cells in lines) or [0] for delimiter, lines in tops.items()}
+    delimiter = max(";\t|,", key=lambda x: widths[x][len(widths[x]) // 2] > 1)  # a comma may be a decimal one
+    width = widths[delimiter][len(widths[delimiter]) // 2]
+    headers = [(_columns(cells), number) for number, (_, cells) in enumerate(tops[delimiter], 1) if len(cells) >= width]
+    if width == 1:  # a label such as "class A" is no header
+        headers = [x for x in headers if tops[delimiter][x[1] - 1][1][0].lower() in LABEL]
+    columns, start = max(headers, key=lambda header: len(header[0]), default=({}, 0))
+    return (delimiter, start, columns) if columns else (delimiter, 0, {})
+
+
+def _columns(names: list[str]) -> dict[str, int]:
+    """Return the column of each role, if the cells are a header with labels in it."""
+    if any(re.fullmatch(r"[\d.,+-]+|.*\.[a-z][\w-]*", name, re.IGNORECASE) for name in names[:1]):
+        return {}  # an index or a file's name
+    columns: dict[str, int] = {}
+    roles = {"label": LABEL, "file": FILE, "snr": SNR, "split": ("split", "set", "subset")}
+    for role, known in (roles | {"position": ("index", "idx"), "sample_rate": ("rate", "fs", "samplerate")}).items():
+        # A name counts if it says no more than its role: `file_name` does, and `file_size` does not.
+        allowed = {*known, *_FILLERS, "sample", "sampling", "hz", "example", "type", "true", "id"}
+        ranked = [(rank(x, known), i) for i, x in enumerate(names) if set(words(x)) <= allowed]
+        if found := [(place, "id" in words(names[i]), i) for place, i in ranked if place is not None]:
+            columns[role] = min(found)[-1]
+    others = [column for column, name in enumerate(names) if name and column not in columns.values()]
+    if "label" not in columns and len(others) == 1 and columns.keys() & {"file", "position"}:
+        columns["label"] = others[0]
+    return columns if "label" in columns else {}
+
+
+def in_order(rows: list[Row], source: str) -> list[Row]:
+    """Return the rows in the order of their examples, which an index column gives where there is one."""
+    if not any(row.position for row in rows):
+        return rows
+    positions = numbers([row.position for row in rows])
+    if not (np.diff(positions) > 0).all() and not (np.diff(np.sort(positions)) == 1).all():
+        raise RecordingError(f"the index column of {source} repeats or skips numbers. Correct it, or remove it")
+    return [rows[number] for number in positions.argsort()]
+
+
+def numbers(cells: Sequence[str]) -> np.ndarray:
+    """Return the cells as floats, with NaN for each that is no number. A spreadsheet may write a decimal comma."""
+    plain = (cell.replace(",", ".").replace("\N{MINUS SIGN}", "-") for cell in cells)
+    return np.array([x if re.fullmatch(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?", x) else "nan" for x in plain], float)
+
+
+def rate_of(rows: Sequence[Row]) -> float | None:
+    """Return the sample rate on which the rows agree, if it is plainly in Hz."""
+    rates = numbers(list({row.sample_rate for row in rows}))
+    return float(rates[0]) if len(rates) == 1 and 1e3 <= rates[0] < np.inf else None
