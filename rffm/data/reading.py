@@ -1,8 +1,11 @@
 """The batched read: many windows of many recordings, into one array."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from rffm.data.segments import Segments
+from rffm.recordings.storage import Piece
 
 
 def read(windows: Segments, size: int) -> np.ndarray:
@@ -38,7 +41,12 @@ def _copy(out: np.ndarray, windows: Segments) -> np.ndarray:
     size, flat = out.shape[1], out.reshape(-1, 2)
     follows = (np.diff(windows.source) == 0) & (np.diff(windows.start) == size) & (windows.length[:-1] == size)
     firsts, lasts = np.flatnonzero(np.r_[True, ~follows]), np.flatnonzero(np.r_[~follows, True])
-    lows, highs = (firsts * size).tolist(), (lasts * size + windows.length[lasts]).tolist()
-    for (recording, start, _), low, high in zip(windows[firsts], lows, highs, strict=True):
-        recording.copy_stored(flat[low:high], start)
+    pieces = defaultdict[int, list[Piece]](list)
+    columns = windows.start[firsts], firsts * size, lasts * size + windows.length[lasts]
+    for source, piece in zip(
+        windows.source[firsts].tolist(), zip(*(x.tolist() for x in columns), strict=True), strict=True
+    ):
+        pieces[source].append(piece)
+    for source, its in pieces.items():
+        windows.recordings[source].copy_pieces(flat, its)
     return out

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import index
@@ -16,7 +16,7 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings.datatype import GIVEN, Datatype
-from rffm.recordings.storage import Mapped, Storage, opened
+from rffm.recordings.storage import Mapped, Piece, Storage, opened
 
 T = TypeVar("T", bound=Hashable)
 
@@ -133,6 +133,12 @@ class Recording:
         except (OSError, EOFError, ValueError, KeyError) as error:
             raise RecordingError(f"{self}: it is damaged, or has changed since it was opened: {error}") from error
         return out
+
+    def copy_pieces(self, out: np.ndarray, pieces: Sequence[Piece]) -> None:
+        """Do `copy_stored(out[low:high], start)` for each piece, at half the cost where they are short."""
+        if not (isinstance(self.storage, Mapped) and self.storage.read_pieces(out, pieces)):
+            for start, low, high in pieces:
+                self.copy_stored(out[low:high], start)
 
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
         """Return `count` samples as complex64, or all from `start` on."""

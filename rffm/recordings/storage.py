@@ -19,6 +19,7 @@ from rffm.recordings import limits
 
 BLOCK_BYTES = 1 << 24
 T = TypeVar("T")
+Piece = tuple[int, int, int]  # the first sample to read, and the rows of an array from which and up to which it goes
 
 
 class Storage(Protocol):
@@ -107,6 +108,21 @@ class Mapped:
         with Path(self.file).open("rb") as file:
             buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.ndarray((count, 2), self.component, buffer, offset, (2 * size * self.channels, size))
+
+    def read_pieces(self, out: np.ndarray, pieces: Iterable[Piece]) -> bool:
+        """Try the plain case, in which a piece costs one system call and little else. Return whether all were read."""
+        if len(self.runs) > 1 or self.channels > 1:
+            return False
+        (offset, count), size, view = self.runs[0], 2 * out.itemsize, out.view(np.uint8).data.cast("B")
+        try:
+            descriptor = opened(self._open)
+            for start, low, high in pieces:
+                read = os.preadv(descriptor, [view[low * size : high * size]], offset + start * size)
+                if read < (high - low) * size or not 0 <= start <= count - high + low:
+                    return False
+        except OSError:
+            return False
+        return True
 
     def read_into(self, out: np.ndarray, start: int) -> None:
         # Not through a map, which takes address space, reads far ahead, and ends the process if its file shrinks.
