@@ -23,7 +23,7 @@ from rffm.data.reading import read_into
 from rffm.data.segments import Segments, scrambled
 from rffm.data.silence import Silence
 from rffm.errors import ConfigError, RecordingError
-from rffm.recordings import Recording, RecordingWarning
+from rffm.recordings import Recording, RecordingWarning, short_names
 from rffm.signals.modulations import DISTINCT
 
 DRAWS = 3
@@ -98,7 +98,8 @@ class Recorded:
         samples, count = max(512, HASHED_SAMPLES // len(digests)), min(8, max(2, HASHED_STRETCHES // len(digests)))
         for x, digest in digests.items():
             digest.update(b"".join(stretches(x, samples, count)))
-        return [(x.name, digest.hexdigest()[:16]) for x, digest in digests.items()]
+        names = short_names(digests)
+        return [(names[x], digest.hexdigest()[:16]) for x, digest in digests.items()]
 
     def origins(self, draws: np.ndarray) -> list[dict[str, Any]]:
         """Return each window's file, first sample and length."""

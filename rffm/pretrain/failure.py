@@ -10,12 +10,11 @@ import torch
 
 from rffm.batch import TENSORS, PatchBatch
 from rffm.checkpoint import checkpoints, intact, read_stored, step_of, write_stored
-from rffm.config.loading import load_written
 from rffm.data import Batches, open_data, with_paths
 from rffm.display import Display
 from rffm.errors import NonFiniteError, RffmError
 from rffm.files import unused
-from rffm.pretrain.folder import SETTINGS, write_settings, write_text
+from rffm.pretrain.folder import read_settings, write_settings, write_text
 from rffm.pretrain.identity import Data
 from rffm.pretrain.ranks import Ranks, join_ranks
 from rffm.pretrain.trainer import Trainer
@@ -59,7 +58,7 @@ def replay(
     with ranks.failing_together():
         folder = _find(Path(path))
         facts, tensors = read_stored(folder / BATCH)
-        config, step = with_paths(load_written(folder / SETTINGS, overrides), data), facts["step"]
+        config, step = with_paths(read_settings(folder, overrides), data), facts["step"]
         trainer, batch = Trainer(config, ranks), _rows(tensors, ranks)
         earlier = [x for x in checkpoints(folder.resolve().parents[1]) if step_of(x) < step]
         trainer.start_from(next(intact(earlier), None) if ranks.rank == 0 else None)

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +112,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_bytes(text.encode())
 
 
+def read_settings(folder: Path, overrides: Iterable[str] = ()) -> Config:
+    """Return the settings that a run wrote. Any that they lack came after format 1, and take that format's value."""
+    config, added = load_written(folder / SETTINGS, overrides), FORMAT_1["config"]["data"]
+    return config.with_data(**{key: added[key] for key in added.keys() - config.data.model_fields_set})
+
+
 def write_settings(folder: Path, config: Config) -> None:
     write_text(folder / SETTINGS, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
 
@@ -146,7 +152,7 @@ def _check_same_run(
     elif has_settings and has_metrics:
         if not has_rows and not checkpoints(run):
             return {}  # that run never took a step
-        old, digest = load_written(run / SETTINGS), noted and noted.digest
+        old, digest = read_settings(run), noted and noted.digest
     elif has_settings or has_rows or checkpoints(run):
         raise RffmError(f"{run} already holds a run or a {SETTINGS} that cannot be resumed; choose another folder")
     else:

@@ -23,7 +23,7 @@ FIXED = ("model", "objective", "optimizer.name")  # a checkpoint would not fit
 
 
 class Data(NamedTuple):
-    """A run's recordings, wherever they lie."""
+    """A run's recordings, identified by content."""
 
     digest: str
     files: dict[str, str]  # a hash for each name: only to say what has changed
@@ -38,42 +38,44 @@ class Data(NamedTuple):
         return cls(hashlib.sha256(hashes.encode()).hexdigest(), files)
 
     def validation_set(self, config: Config) -> int:
-        """The same for two validations that have the same windows, so that their losses compare."""
+        """Return a number that two validations share if they have the same windows, so that their losses compare."""
         data = config.data.model_dump(mode="json", exclude={"paths", "sources", "augment", "metadata_dropout"})
         facts = self.digest, config.seed, config.train.validation_batches, data
         return zlib.crc32(json.dumps(facts, sort_keys=True).encode())
 
     def since(self, old: dict[str, str]) -> str:
-        """How it differs from those files."""
+        """Return, as text, how the recordings differ from those files."""
         found = {"new": self.files.keys() - old.keys(), "missing": old.keys() - self.files.keys()}
-        if not any(found.values()):  # a new or missing file moves the split, and with it the others' hashes
-            found = {"changed, or split anew": {name for name, digest in old.items() if self.files[name] != digest}}
+        if not any(found.values()):  # a new or missing file may move the split, and with it the others' hashes
+            found = {
+                "changed, or split differently": {name for name, digest in old.items() if self.files[name] != digest}
+            }
         lists = (f"{kind}: {listed(sorted(names), 3)}" for kind, names in found.items() if names)
         return "; ".join(lists) or "other recordings, or another order"
 
 
 def changed_settings(old: Config, new: Config) -> dict[str, str]:
-    """The keys that make `new` another run, and how."""
+    """Return the keys that make `new` another run, each with its old and new value."""
     before, after = (dict(_flat(config.model_dump(mode="json"))) for config in (old, new))
     changed = (key for key in before | after if key not in FREE and before.get(key) != after.get(key))
     return {key: f"was {before.get(key)}, and is now {after.get(key)}" for key in changed}
 
 
 def refuse_changes(run: object, changes: dict[str, str], allow: Collection[str]) -> None:
-    """`allow` holds keys or whole sections. `data` stands for the recordings alone, and for none of the settings."""
+    """Raise unless `allow` names each changed key or its section. `data` allows new recordings, and no setting."""
     sections = set(allow) - {"data"}
     refused = [key for key in changes if _within(key, FIXED) or not (key in allow or _within(key, sections))]
     if not refused:
         return
     advice = "Choose another folder"
     if not any(_within(key, FIXED) for key in refused):
-        advice += f", or go on with the change by adding {' '.join(f'--allow {key}' for key in refused)}"
+        advice += f", or resume with the change by adding {' '.join(f'--allow {key}' for key in refused)}"
     lines = [f"{run} already holds a run, and a different one:", *(f"  {key}: {changes[key]}" for key in refused)]
     raise ConfigError("\n".join([*lines, advice]))
 
 
 def refuse_unlike_ranks(ranks: Ranks, runtime: Runtime, data: Data) -> None:
-    """All ranks call it together. `auto` may have come out differently on their machines."""
+    """Raise if the ranks differ, as `auto` may on different machines. All ranks call it together."""
     own = dict(_flat(runtime.config.model_dump(mode="json", exclude={"data": {"paths", "sources"}})))
     own |= {"device": runtime.device.type, "precision": str(runtime.dtype), "backend": runtime.backend}
     first, *others = ranks.gather(own | {"compile": runtime.compile, "data": f"recordings {data.digest:.8}"})

@@ -14,6 +14,7 @@ from rffm.objectives import NextPatchPredictionTask
 from rffm.objectives.linear import normalized
 from rffm.pretrain.identity import Data
 from rffm.pretrain.metrics import read_metrics
+from rffm.recordings import short_names
 from rffm.report.curves import curves_of, draw_curves, draw_predictions
 
 if TYPE_CHECKING:
@@ -52,9 +53,10 @@ def _predictions(run: Path, data: Sequence[str | Path]) -> "Figure | None":
     shown, origins = min(true.shape[1], max(1, SHOWN_SAMPLES // task.model.patch_size)), source.origins(0)
     starts = (counted.any(-1).sum(1) - shown).clamp_min(0).tolist()  # a window's end, which has the most to go by
     true, predicted = (torch.stack([x[i, starts[i] : starts[i] + shown] for i in picks]) for x in (true, predicted))
-    labels = [f"{Path(origins[i].get('file', 'generated')).name}, window's loss {losses[i]:.2f}" for i in picks]
+    names = short_names([x["file"] for x in origins if "file" in x])
+    labels = [f"{names.get(origins[i].get('file'), 'generated')}, window's loss {losses[i]:.2f}" for i in picks]
     title = f"Step {checkpoint.step:,}, on {'held-out' if held_out else 'training'} windows"
-    if Data.of(training, held_out).digest != checkpoint.header.get("data"):  # one more file moves the split
+    if Data.of(training, held_out).digest != checkpoint.header.get("data"):
         title = f"Step {checkpoint.step:,}. The recordings are not the run's, so these windows may not be held out"
     return draw_predictions(true.numpy(), predicted.numpy(), labels, title)
 
