@@ -27,9 +27,9 @@ FORMAT_VERSION = 2
 # What format 1 did, for each later setting and card field whose default does otherwise. A resumed run keeps these.
 FORMAT_1: dict[str, Any] = {
     "config": {
-        "data": {"replace_metadata": False, "split": "shuffle", "skip": "nothing"},
+        "data": {"replace_metadata": False, "split": "shuffle", "skip": "nothing", "remove_dc": False},
     },
-    "classifier": {},
+    "classifier": {"remove_dc": False},
 }
 
 

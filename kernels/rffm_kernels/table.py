@@ -120,6 +120,28 @@ def _value_and_squares(stream: ops.Stream) -> tuple[Tensor, Tensor]:
     return value, (value.detach().double().square() if stream.squares is None else stream.squares).sum(1)
 
 
+def _windows(draw: Draw, windows: int, count: int, width: int) -> tuple:
+    """Noisy tones with a DC offset, from 0 Hz up. The second is empty, and the third is cut short by NaN."""
+    rows, size = torch.arange(windows, device=draw.device), count * width // 2
+    time = torch.arange(size, device=draw.device).expand(windows, -1)
+    lengths, angle = (size - 3 * (rows == 2)) * (rows != 1), 0.7 * rows[:, None] * time
+    samples = torch.stack([angle.cos() + 0.5, angle.sin() - 0.3], -1) + draw.constant(*angle.shape, 2) / 3
+    samples = samples.where((time < lengths[:, None])[..., None], math.nan)
+    return samples.to(draw.dtype).view(windows, count, width), lengths
+
+
+def _prepare(draw: Draw, windows: int, count: int, width: int, remove: bool = True) -> tuple:
+    patches, lengths = _windows(draw, windows, count, width)
+    return patches, lengths, remove, remove, torch.zeros_like(patches, dtype=torch.bool)
+
+
+def _windows_case(sizes: Sizes, lengths: list[int], _: int) -> tuple:
+    """A patch for each token, or fewer where they are long, as a classifier's whole windows are."""
+    width = sizes.patch_elements
+    count = max(2, min(lengths[0], 2**13 // width))
+    return max(3, sum(lengths) * min(width, 128) // (count * width)), count, width
+
+
 def _attention_flops(offsets: Tensor, query_elements: int) -> int:
     """Two GEMMs over the causal half of each sequence."""
     return 2 * query_elements * sum(length * (length + 1) for length in offsets.diff().tolist())
@@ -297,5 +319,18 @@ _OPS = [
         cpp_only=True,
         flops=lambda inputs, weight, _: _gemm_flops(inputs[..., 0].numel(), [weight]),
     ),
+    Op(
+        ops.prepare_patches,
+        _prepare,
+        {
+            "odd": (3, 66, 22),
+            "long patches": (3, 2, 2200),
+            "gain only": (3, 3, 32, False),
+            "one": (1, 1, 2),
+            "empty": (0, 2, 4),
+        },
+        _windows_case,
+    ),
+    Op(ops.dc_offset, _windows, {"odd": (3, 8, 250), "one": (1, 1, 2), "empty": (0, 2, 4)}, _windows_case),
 ]
 OPS = {op.name: op for op in _OPS}

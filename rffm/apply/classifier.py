@@ -45,13 +45,14 @@ class Card(Section):
     labels: tuple[str | int, ...]
     label_name: str
     remove_carrier: bool = True
+    remove_dc: bool = True
     sample_rates: tuple[float, ...] = ()  # in Hz; those of the training examples, where known
     task: str = "classification"
     outputs: Count | None = None  # by default one for each label
 
 
 class Classifier(Model):
-    """Takes raw examples of any gain. On a pretrained backbone, `freeze()` makes it a linear probe."""
+    """Takes raw examples of any gain and DC offset. On a pretrained backbone, `freeze()` makes it a linear probe."""
 
     precision = "auto"
 
@@ -62,11 +63,11 @@ class Classifier(Model):
         self.front: Preparation | Embedder
         self.head: nn.Module
         if isinstance(card.architecture, str):
-            self.front = Preparation(card.remove_carrier)
+            self.front = Preparation(card.remove_carrier, card.remove_dc, backend)
             self.head = ARCHITECTURES[architecture_name(card.architecture)](self.input_samples, self.n_classes)
             self.head.backend = backend
             return
-        data = {"remove_carrier": card.remove_carrier, "patches": 2}
+        data = {"remove_carrier": card.remove_carrier, "remove_dc": card.remove_dc, "patches": 2}
         config = validate({"model": card.architecture, "data": data, "backend": backend})
         self.front = Embedder(registered(MODELS, config.model.name, "model.name")(config), self.input_samples)
         linear = nn.Linear(self.front.n_classes, self.n_classes)

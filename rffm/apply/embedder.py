@@ -1,4 +1,4 @@
-"""A pretrained model as a map from windows to vectors."""
+"""A pretrained model as a map from windows to embeddings."""
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from rffm.nn.model import Model
 
 
 class Embedder(Model):
-    """(B, 1, 2, T) to (B, 2D): the mean and the deviation of the hidden states over a window's patches.
+    """(B, 1, 2, T) to (B, 2D): the mean and the standard deviation of the hidden states over a window's patches.
 
-    It gives the model no metadata, so a vector depends on the samples alone.
+    It gives the model no metadata, so an embedding depends on the samples alone.
     """
 
     precision = "auto"
@@ -27,7 +27,8 @@ class Embedder(Model):
     def forward(self, x: Tensor) -> Tensor:
         x = self._expect_examples(x)
         model = self.model
-        patches = patches_of(x, model.patch_size, model.remove_carrier).to(next(model.parameters()).dtype)
+        patches = patches_of(x, model.patch_size, model.remove_carrier, model.remove_dc, model.backend)
+        patches = patches.to(next(model.parameters()).dtype)
         tokens = model.tokens(patches.new_zeros(x.shape[0], PREFIX_LENGTH), patches)
         mask = (torch.arange(tokens.shape[1], device=x.device) >= PREFIX_LENGTH).expand(tokens.shape[:2])
         states = model.contextualize(tokens, mask, x.shape[0] * patches.shape[1])[:, PREFIX_LENGTH:].to(patches.dtype)

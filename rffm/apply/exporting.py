@@ -71,7 +71,11 @@ def export_transformers(model: Classifier | Embedder, out: str | Path) -> None:
         "intermediate_size": len(inner["layers.0.mlp.up_proj.weight"]),
         "rms_norm_eps": EPS,
         "rope_theta": 10_000.0,
-        "rffm": {"patch_size": causal.patch_size, "remove_carrier": causal.remove_carrier},
+        "rffm": {
+            "patch_size": causal.patch_size,
+            "remove_carrier": causal.remove_carrier,
+            "remove_dc": causal.remove_dc,
+        },
     }
     inner["embed_tokens.weight"] = torch.zeros(1, causal.width)
     with new_folder(out) as folder:

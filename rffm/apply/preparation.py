@@ -1,27 +1,59 @@
-"""Examples of the classifier toolkit, prepared as pretraining's windows are."""
+"""The preparation of windows for a network that sees each whole: (B, 1, 2, T) examples in, normalized samples out."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rffm_kernels import prepare_patches
+from rffm_kernels import dc_offset, prepare_patches
+
+DC_BLOCKS = 8  # their means show how far a window's mean strays by chance
+OFF_CENTER = 0.03  # cycles a sample
 
 
-def patches_of(x: Tensor, patch_size: int, remove_carrier: bool) -> Tensor:
-    """(B, 1, 2, T) to (B, N, 2P), with zeros to fill out the last patch."""
-    samples = x.shape[-1]
-    padded = F.pad(x[:, 0], (0, -samples % patch_size))
-    patches = torch.stack(padded.unbind(1), -1).reshape(x.shape[0], padded.shape[-1] // patch_size, 2 * patch_size)
-    return prepare_patches(patches, x.new_full(x.shape[:1], samples, dtype=torch.int64), remove_carrier)
+def _patches(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Return (B, N, 2 x size) patches, with zeros to fill out the last, and the windows' lengths."""
+    batch, samples = x.shape[0], x.shape[-1]
+    padded = F.pad(x[:, 0], (0, -samples % size)) if samples % size else x[:, 0]
+    patches = torch.stack(padded.unbind(1), -1).reshape(batch, padded.shape[-1] // size, 2 * size)
+    return patches, x.new_full((batch,), samples, dtype=torch.int64)
+
+
+def without_dc(x: Tensor, backend: str = "auto") -> Tensor:
+    """Return the examples less each one's DC offset, as estimated from all of it."""
+    return x - dc_offset(*_patches(x, -(-x.shape[-1] // DC_BLOCKS)), backend)[:, None, :, None]
+
+
+def patches_of(x: Tensor, patch_size: int, remove_carrier: bool, remove_dc: bool, backend: str) -> Tensor:
+    """Return (B, N, 2P) patches, as in pretraining but for the DC offset, whose estimate need not be causal here."""
+    x = without_dc(x, backend) if remove_dc else x
+    return prepare_patches(*_patches(x, patch_size), remove_carrier, backend=backend)
 
 
 class Preparation(nn.Module):
-    """For a network that sees a whole example at once: its power becomes 1 and, if asked, its mean frequency 0."""
+    """Scales each example to unit power, and if asked removes its DC offset and its mean frequency."""
 
-    def __init__(self, remove_carrier: bool) -> None:
+    def __init__(self, remove_carrier: bool, remove_dc: bool = False, backend: str = "auto") -> None:
         super().__init__()
-        self.remove_carrier = remove_carrier
+        self.remove_carrier, self.remove_dc, self.backend = remove_carrier, remove_dc, backend
 
     def forward(self, x: Tensor) -> Tensor:
-        whole = patches_of(x, x.shape[-1], self.remove_carrier)
+        whole = patches_of(x, x.shape[-1], self.remove_carrier, self.remove_dc, self.backend)
         return whole.unflatten(-1, (-1, 2)).transpose(2, 3).contiguous().to(x.dtype)
+
+
+def has_carriers_at_dc(x: Tensor, labels: Tensor) -> bool:
+    """Whether these labelled examples are tuned to 0 Hz, as RadioML's are, so that a strong mean is a carrier.
+
+    One window cannot tell a faintly modulated carrier at 0 Hz from silence with a DC offset, but a data set can. It is
+    tuned if most classes do not lie clearly elsewhere, and the mean holds much of the power in many windows of one.
+    """
+    samples = torch.complex(*x[:, 0].double().unbind(1))
+    rest = samples - (mean := samples.mean(1, keepdim=True))
+    variance, lagged = rest.abs().square().mean(1), (rest[:, 1:] * rest[:, :-1].conj()).mean(1)
+    away = lagged.abs() * (lagged.angle().abs() > math.tau * OFF_CENTER)  # the power that is, roughly
+    strong = 3 * mean[:, 0].abs().square() > variance
+    classes = labels == labels.unique()[:, None]
+    elsewhere = (classes * away).sum(1) > 0.3 * (classes * variance).sum(1)
+    return bool(2 * elsewhere.sum() < len(classes) and (8 * (classes & strong).sum(1) > classes.sum(1)).any())

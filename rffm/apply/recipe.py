@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rffm.apply.classifier import Classifier
+from rffm.apply.preparation import without_dc
 from rffm.batch import PREFIX_LENGTH, LabelledBatch
 from rffm.config import Config, ModelConfig, validate
 from rffm.config.classifier import ClassifierConfig
@@ -93,11 +94,12 @@ def hold_out(data: Dataset, le: Encoder, fraction: float, seed: int) -> tuple[Da
     )
 
 
-def carrier_decides(training: Dataset, validation: Dataset, le: Encoder) -> bool:
+def carrier_decides(training: Dataset, validation: Dataset, le: Encoder, remove_dc: bool) -> bool:
     """Whether a nearest neighbour by the carrier frequency is far more accurate than one by all else in the spectra."""
 
     def features(data: Dataset) -> tuple[Tensor, Tensor, np.ndarray]:
-        x = torch.complex(*data.signals(rows := _sampled(data))[:, 0].double().unbind(1))
+        x = data.signals(rows := _sampled(data)).double()
+        x = torch.complex(*(without_dc(x) if remove_dc else x)[:, 0].unbind(1))
         carrier = (x[:, 1:] * x[:, :-1].conj()).sum(1, keepdim=True).angle()
         x = x * torch.exp(-1j * carrier * torch.arange(x.shape[1]))
         spectra = torch.fft.fft(torch.stack([x, x.abs(), x**2, x**4], 1)).abs()
@@ -122,6 +124,14 @@ def saved_bytes(classifier: Classifier) -> int:
     ):
         classifier.eval()(torch.ones(16, 1, 2, classifier.input_samples))
     return (sum(sizes) - sum(x.nbytes for x in classifier.parameters())) // 16
+
+
+def sample_of_each_class(data: Dataset, le: Encoder) -> tuple[Tensor, Tensor]:
+    """Return some windows of every class, however rare, and their labels."""
+    labels, most = data.labels(le), max(8, SAMPLED_ROWS // len(le))
+    classes = (np.flatnonzero(labels == label) for label in np.unique(labels))
+    rows = np.concatenate([rows[:: -(-len(rows) // most)] for rows in classes])
+    return data.signals(rows), torch.from_numpy(labels[rows])
 
 
 def _sampled(data: Dataset) -> np.ndarray:

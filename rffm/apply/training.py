@@ -1,6 +1,7 @@
 """From labelled recordings to a stored classifier, by the loop that pretraining runs."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import shutil
@@ -14,7 +15,8 @@ import torch
 from rffm.apply.assessment import as_text
 from rffm.apply.classifier import Card, Classifier, is_same_rate, listed_rates, save_classifier
 from rffm.apply.outputs import claim_file
-from rffm.apply.recipe import BalancedBatches, carrier_decides, hold_out, run_config, saved_bytes
+from rffm.apply.preparation import has_carriers_at_dc, without_dc
+from rffm.apply.recipe import BalancedBatches, carrier_decides, hold_out, run_config, sample_of_each_class, saved_bytes
 from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import registered
 from rffm.config.classifier import ClassifierConfig, classifier_config
@@ -80,6 +82,8 @@ def _train(
         classifier = _build(start, _card(start, training, validation, le, config), config)
         classifier.trained_on = _recordings(training)
         settings, task = run_config(config, classifier, len(training)), kind(classifier, config)
+        if classifier.card.remove_dc:
+            task.before_augmentation = functools.partial(without_dc, backend=config.backend)
         batches = BalancedBatches(training, le, kind.targets(training, le), settings)
         if isinstance(start, str):  # backward holds gradients of about twice that size too
             task.bytes_per_token = max(1, 3 * saved_bytes(classifier) // batches.positions)
@@ -108,15 +112,18 @@ def _load(path: str | Path, start: Start, config: ClassifierConfig) -> tuple[Dat
 def _card(start: Start, training: Dataset, validation: Dataset | None, le: Encoder, config: ClassifierConfig) -> Card:
     if odd := [label for label in le.labels if not isinstance(label, str | int)]:
         raise ArgumentError(f"a classifier's labels are text or integers, and not {listed(odd, 5)}")
+    if (remove_dc := config.data.remove_dc) == "auto":
+        remove_dc = not has_carriers_at_dc(*sample_of_each_class(training, le))
     if (remove_carrier := config.data.remove_carrier) == "auto":
         usual = isinstance(start, str) or start.config.data.remove_carrier
-        remove_carrier = usual and not (validation and carrier_decides(training, validation, le))
+        remove_carrier = usual and not (validation and carrier_decides(training, validation, le, remove_dc))
     return Card(
         architecture=start if isinstance(start, str) else start.config.model,
         input_samples=training.input_samples,
         labels=tuple(le.labels),
         label_name=le.label_name,
         remove_carrier=remove_carrier,
+        remove_dc=remove_dc,
         sample_rates=_rates(training),
         task=config.task,
         outputs=DOWNSTREAM_TASKS[config.task].n_outputs(le),
@@ -174,6 +181,7 @@ def _header(classifier: Classifier, training: Dataset, validation: Dataset | Non
         "sample rate": listed_rates(card.sample_rates)
         or "unknown (see --sample-rate), so no recording will be checked against it",
         "carrier": "removed" if card.remove_carrier else "left in, so results depend on the receiver's tuning",
+        "DC offset": "removed" if card.remove_dc else "left in, since it cannot be told from a carrier at 0 Hz",
     }
 
 

@@ -25,6 +25,7 @@ class ClassifierDataConfig(Section):
     batch_size: Annotated[Count, Field(ge=2)] | Auto = "auto"
     validation_share: UnderOne = 0.1
     remove_carrier: bool | Auto = "auto"
+    remove_dc: bool | Auto = "auto"
     roll: bool = True
     augment: Impairments = Impairments(phase_deg=(-180, 180), snr_db=(3, 30))
     labels: Literal["auto", "folders", "annotations"] = "auto"

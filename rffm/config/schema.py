@@ -108,6 +108,7 @@ class DataConfig(Description):
     skip: Literal["silence", "constant", "nothing"] = "silence"
     metadata_dropout: Share = 0.2
     remove_carrier: bool = True
+    remove_dc: bool = True
     augment: Impairments = Impairments()
     modulations: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     channel: Impairments = CHANNEL

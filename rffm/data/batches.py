@@ -83,14 +83,11 @@ class Batches:
         return windows, seeds_of(draws[:, PREFIX_LENGTH])
 
     def _finish(self, windows: Windows, seeds: Tensor, device: torch.device) -> PatchBatch:
-        elements, augment = self.source.elements(windows, device), self.training and self.config.data.augment
-        if augment:
-            samples, lengths = torch.view_as_complex(elements.unflatten(1, (-1, 2))), torch.from_numpy(windows.lengths)
-            elements = torch.view_as_real(
-                signals.impair(samples, seeds.to(device), augment, lengths.to(device))
-            ).flatten(1)
-        size, remove, backend = self.config.model.patch_size, self.config.data.remove_carrier, self.config.backend
-        return scaled_batch(elements, size, windows.lengths, windows.metadata, remove, backend)
+        pairs, data, lengths = self.source.pairs(windows, device), self.config.data, windows.lengths
+        if self.training and data.augment:
+            pairs = signals.impair(pairs.float().mT, seeds, data.augment, torch.from_numpy(lengths)).mT
+        size, backend = self.config.model.patch_size, self.config.backend
+        return scaled_batch(pairs, size, lengths, windows.metadata, data.remove_carrier, data.remove_dc, backend)
 
 
 def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:
@@ -104,7 +101,7 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
     With no data, signals are generated. The second is None where nothing can be held out.
     """
     data = with_paths(config, paths).data
-    window, recorded = config.window, bool(data.paths or data.sources)
+    recorded = bool(data.paths or data.sources)
     for key in ("modulations", "channel") if recorded else Description.model_fields:
         if getattr(data, key) != getattr(DataConfig(), key):
             use = (
@@ -112,7 +109,7 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
             )
             raise ConfigError(f"data.{key} is for {use}")
     if not recorded:
-        source = Generated(window, data)
+        source = Generated(config)
         return Batches(source, config, training=True), Batches(source, config, False) if data.validation_share else None
 
     training, validation = _split(open_corpus(data), config)

@@ -1,13 +1,15 @@
 """Where windows come from. A source turns each row of uniform draws into one window.
 
-That takes two calls. `fetch` waits for the disk, touches no GPU, and may run ahead on another thread. `elements` then
-gives float32 I and Q, (B, 2S), on the device.
+That takes two calls. `fetch` waits for the disk, touches no GPU, and may run ahead on another thread. `pairs` then
+gives I and Q, (B, S, 2), on the device.
 """
 
 import hashlib
+import logging
 import warnings
 from bisect import bisect_right
 from collections.abc import Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,14 +19,16 @@ from torch import Tensor
 
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH
-from rffm.config import Config, DataConfig, SourceConfig
+from rffm.config import Config, SourceConfig
 from rffm.data.contents import stretches
 from rffm.data.reading import read_into
 from rffm.data.segments import Segments, scrambled
 from rffm.data.silence import Silence
 from rffm.errors import ConfigError, RecordingError
 from rffm.recordings import Recording, RecordingWarning, short_names
+from rffm.runtime import Runtime
 from rffm.signals.modulations import DISTINCT
+from rffm_kernels.torch_internals import compile_error
 
 DRAWS = 3
 ATTEMPTS, SPARES = 64, 64  # to draw a usable window; and the usable ones that are found at the start, for when all fail
@@ -120,9 +124,9 @@ class Recorded:
                 metadata[i, 2] = bandwidth
         return Windows(payload, windows.length, metadata)
 
-    def elements(self, windows: Windows, device: torch.device) -> Tensor:
-        """Return the samples as float32 at their stored scale, since preparation removes any gain."""
-        return windows.payload.to(device, non_blocking=True).flatten(1).float()
+    def pairs(self, windows: Windows, device: torch.device) -> Tensor:
+        """Return the samples in their stored dtype and scale, which preparation takes as they are."""
+        return windows.payload.to(device, non_blocking=True)
 
     def _fill(self, out: np.ndarray, draws: np.ndarray) -> tuple[Segments, np.ndarray, np.ndarray]:
         """Read usable windows into `out`, changing `draws` to theirs. Return them, their runs, and any that failed."""
@@ -191,9 +195,9 @@ class _Bandwidths:
 class Generated:
     """Modulated signals without end. They have no sample rate or frequency."""
 
-    def __init__(self, size: int, config: DataConfig) -> None:
-        self.size, self.channel = size, config.channel
-        self.modulations = config.modulations or DISTINCT
+    def __init__(self, config: Config) -> None:
+        self.size, self.channel, self._config = config.window, config.data.channel, config
+        self.modulations, self._compiles = config.data.modulations or DISTINCT, True
         if unknown := [name for name in self.modulations if name not in signals.MODULATIONS]:
             raise ConfigError(f"data.modulations: {unknown[0]!r} is none of {', '.join(signals.MODULATIONS)}")
 
@@ -211,6 +215,13 @@ class Generated:
             seeds_of(draws[:, 0]), np.full(len(draws), self.size), np.full((len(draws), PREFIX_LENGTH), np.nan)
         )
 
-    def elements(self, windows: Windows, device: torch.device) -> Tensor:
-        generated = signals.generate(windows.payload.to(device), self.size, self.modulations, self.channel)
-        return torch.view_as_real(generated.samples).flatten(1)
+    def pairs(self, windows: Windows, device: torch.device) -> Tensor:
+        """Generate the samples on the device. On a GPU they are compiled if the step is, to save launches."""
+        generate = partial(signals.generate, windows.payload, self.size, self.modulations, self.channel, device)
+        if self._compiles and device.type == "cuda" and Runtime.of(self._config, device).compile:
+            try:
+                return torch.view_as_real(generate(compile=True).samples)
+            except compile_error() as error:
+                logging.getLogger("rffm").warning("Generating uncompiled, after %s", str(error).strip().splitlines()[0])
+                self._compiles = False
+        return torch.view_as_real(generate().samples)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from rffm.batch import PREFIX_LENGTH, PatchBatch
 from rffm.config import Config
-from rffm.data.prepare import prepare_batch
+from rffm.data.prepare import as_tensor, prepare_batch
 from rffm.errors import RffmError
+from rffm.transfers import upload
 
 
 class ModelOutput(NamedTuple):
@@ -29,14 +30,17 @@ class CausalPatchModel(nn.Module):
         self.width = config.model.width
         self.patch_size = config.model.patch_size
         self.max_positions = config.model.max_positions
-        self.remove_carrier = config.data.remove_carrier
+        self.remove_carrier, self.remove_dc = config.data.remove_carrier, config.data.remove_dc
+        self.backend = config.backend
 
     def prepare(
         self, samples: Tensor | ArrayLike, lengths: ArrayLike | None = None, metadata: ArrayLike | None = None
     ) -> PatchBatch:
         """`prepare_batch`, as this model was trained and on its device."""
-        batch = prepare_batch(samples, self.patch_size, lengths, metadata, self.remove_carrier)
-        return batch.to(next(self.parameters()).device)
+        samples = upload(as_tensor(samples), next(self.parameters()).device)
+        return prepare_batch(
+            samples, self.patch_size, lengths, metadata, self.remove_carrier, self.backend, self.remove_dc
+        )
 
     def tokens(self, metadata: Tensor, patches: Tensor) -> Tensor:
         """(B, 3) log-scaled metadata and (B, N, 2P) patches, both zero where masked, to (B, 3 + N, D)."""

@@ -1,5 +1,6 @@
 """Supervised objectives, which `finetune` and `train-classifier` run on the same step as pretraining."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +21,8 @@ class DownstreamTask(nn.Module):
     """A network from raw windows to outputs, and its loss. A subclass defines `n_outputs`, `targets` and `loss`."""
 
     bytes_per_token: int | None = None  # kept for backward, where the shapes of the weights do not tell
+    # Removes a receiver's DC offset, which augmentation would take for signal: add noise for it, and move it off 0 Hz.
+    before_augmentation: Callable[[Tensor], Tensor] = staticmethod(lambda x: x)
 
     def __init__(self, model: nn.Module, config: ClassifierConfig) -> None:
         super().__init__()
@@ -43,7 +46,7 @@ class DownstreamTask(nn.Module):
         return TaskOutput(self.loss(outputs, batch.targets), count, count, {"outputs": outputs})
 
     def _augmented(self, batch: LabelledBatch) -> Tensor:
-        x, size = batch.x[:, 0], batch.x.shape[-1]
+        x, size = self.before_augmentation(batch.x)[:, 0], batch.x.shape[-1]
         if self.config.data.roll:
             x = x.take_along_dim((torch.arange(size, device=x.device) + batch.seeds[:, None, None]) % size, -1)
         with torch.autocast(x.device.type, enabled=False):

@@ -122,7 +122,8 @@ def generate(
 
 @functools.cache
 def _compiled() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    return torch.compile(_generate, fullgraph=True, dynamic=False)
+    """Reductions are not autotuned, since a resumed run must get the same bits."""
+    return torch.compile(_generate, fullgraph=True, dynamic=False, options={"deterministic": True})
 
 
 def _generate(

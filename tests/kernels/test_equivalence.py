@@ -46,7 +46,7 @@ def test_equals_float64_on_the_cpu_arena(op, dtype, monkeypatch):
     monkeypatch.setattr(arena, "_take", poisoned)
     for case in op.cases.values():
         assert disagreements(op, op.arguments(Draw(dtype, "cpu"), *case), "cpu", dtype) == {}
-    assert taken or op.name in ("squared_norms", "adamw", "prepare_patches")
+    assert taken or op.name in ("squared_norms", "adamw", "prepare_patches", "dc_offset")
 
 
 @needs_triton
@@ -113,7 +113,9 @@ def test_opcheck(op, backend, device):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in OPS.values() if op.name not in ("squared_norms", "adamw")], ids=lambda op: op.name
+    "op",
+    [op for op in OPS.values() if op.name not in ("squared_norms", "adamw", "prepare_patches", "dc_offset")],
+    ids=lambda op: op.name,
 )
 def test_gradients_agree_with_finite_differences(op):
     """The oracle's own backward pass."""

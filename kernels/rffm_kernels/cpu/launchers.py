@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rffm_kernels.arena import empty
 from rffm_kernels.cpu import Exact, call
+from rffm_kernels.reference.prepare import RUNNING_F, WINDOW_F
 
 MLP_CHUNK = 576  # tokens whose weight gradients are taken at once: whole blocks for two, three or six threads
 
@@ -217,3 +218,14 @@ def gru_forward(inputs: Tensor, weight: Tensor, bias: Tensor, states: Tensor) ->
 
 def gru_backward(dstates: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor, states: Tensor, *outs: Tensor) -> None:
     call("gru_backward", dstates, inputs, weight, bias, states, *outs, *states.shape, writes=outs)
+
+
+def prepare_patches(
+    patches: Tensor, lengths: Tensor, remove_carrier: bool, remove_dc: bool, mask: Tensor, out: Tensor
+) -> None:
+    outputs, settings = (out, mask if mask.numel() else None, None), (remove_carrier, RUNNING_F * remove_dc)
+    call("prepare_patches", patches.float(), lengths, *outputs, *patches.shape, *settings, writes=[])
+
+
+def dc_offset(patches: Tensor, lengths: Tensor, dc: Tensor) -> None:
+    call("prepare_patches", patches.float(), lengths, None, None, dc, *patches.shape, False, WINDOW_F, writes=[])

@@ -7,5 +7,6 @@ from rffm_kernels.triton.attention_block import attention_block_backward, attent
 from rffm_kernels.triton.mlp_block import mlp_block_backward, mlp_block_forward, mlp_block_kept
 from rffm_kernels.triton.norm import add_rms_norm_backward, add_rms_norm_forward
 from rffm_kernels.triton.patch_mse import patch_errors_backward, patch_errors_forward
+from rffm_kernels.triton.prepare import dc_offset, prepare_patches
 from rffm_kernels.triton.rope import qk_norm_rope_backward, qk_norm_rope_forward
 from rffm_kernels.triton.swiglu import swiglu_backward, swiglu_forward
