@@ -40,16 +40,15 @@ def load_labelled(
         check_count("window", window)
     clips, table = _clips(find_classes(path, datatype, labels, sample_rate))
     longest = pd.Series(clips.length).groupby(table[LABEL]).max()
-    if examples := clips.recordings[0].examples if len(clips.recordings) == 1 else None:
+    examples = clips.recordings[0].examples if len(clips.recordings) == 1 else None
+    le = Encoder(sorted(longest.index, key=_natural), LABEL)
+    if examples and clips.recordings[0].format.startswith("RadioML"):
         le = Encoder([name for name in examples.classes if name in longest.index], MODULATION)
-        window = window or examples.length
-    else:
-        le = Encoder(sorted(longest.index, key=_natural), LABEL)
-        if window is None:
-            usual = int(min(longest_window, np.median(clips.length)))
-            if (window := min(usual, int(longest.min()))) < usual / 2:
-                text = f"{path}: the window is {window:,} samples and not {usual:,}, to fit {longest.idxmin()}'s clips"
-                warnings.warn(text, RecordingWarning, stacklevel=2)
+    if window is None:
+        usual = examples.length if examples else int(min(longest_window, np.median(clips.length)))
+        if (window := min(usual, int(longest.min()))) < usual / 2:
+            text = f"{path}: the window is {window:,} samples and not {usual:,}, to fit {longest.idxmin()}'s clips"
+            warnings.warn(text, RecordingWarning, stacklevel=2)
 
     if len(lost := longest[longest < window]):
         raise RecordingError(
@@ -96,7 +95,7 @@ def _examples(recording: Recording) -> tuple[Segments, pd.DataFrame]:
     assert recording.examples
     examples = recording.examples
     labels = pd.Index(examples.classes).take(examples.labels)
-    return Segments.of([recording]), pd.DataFrame({LABEL: labels, SNR: examples.snr})
+    return Segments.of([recording]), pd.DataFrame({LABEL: labels, SNR: examples.snr}).dropna(axis=1, how="all")
 
 
 def _annotations(classes: dict[Recording, str | None]) -> tuple[Segments, pd.DataFrame]:

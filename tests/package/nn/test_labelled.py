@@ -346,6 +346,12 @@ def test_build_dataset_keeps_the_test_set_out_of_training(radioml):
     assert sets[2] == again != other
 
 
+def test_a_labelled_array_is_no_radioml_file(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(32).reshape(4, 8) * 1j, labels=[10, 2, 2, 10])
+    data, le = load_labelled(tmp_path / "a.npz")
+    assert (le.labels, le.label_name, data.input_samples, "SNR" in data.columns) == (["2", "10"], "Label", 8, False)
+
+
 def test_the_converters(radioml, tmp_path):
     data = converters.load_RML201610A_dataset(radioml)
     data.df["I"][0][:] = 7  # it is in memory
