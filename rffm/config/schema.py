@@ -104,7 +104,7 @@ class DataConfig(Description):
     batch_size: Count = 32
     patches: Annotated[Count, Field(ge=2)] = 64
     validation_share: UnderOne = 0.1
-    split: Literal["content", "shuffle"] = "content"
+    split: Literal["content", "time", "shuffle"] = "content"
     skip: Literal["silence", "constant", "nothing"] = "silence"
     metadata_dropout: Share = 0.2
     remove_carrier: bool = True

@@ -112,12 +112,11 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
         source = Generated(config)
         return Batches(source, config, training=True), Batches(source, config, False) if data.validation_share else None
 
-    training, validation = _split(open_corpus(data), config)
-    return Batches(training, config, training=True), Batches(validation, config, False) if validation else None
+    return _split(open_corpus(data), config)
 
 
-def _split(corpus: dict[Recording, SourceConfig], config: Config) -> tuple[Recorded, Recorded | None]:
-    data, patch_size, numbers = config.data, config.model.patch_size, dict[SourceConfig, int]()
+def _split(corpus: dict[Recording, SourceConfig], config: Config) -> tuple[Batches, Batches | None]:
+    patch_size, numbers = config.model.patch_size, dict[SourceConfig, int]()
 
     def with_targets(segments: Segments) -> Segments:
         return segments[segments.length > patch_size]
@@ -127,10 +126,11 @@ def _split(corpus: dict[Recording, SourceConfig], config: Config) -> tuple[Recor
             f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict"
         )
     sources = segments.each(lambda recording: numbers.setdefault(corpus[recording], len(numbers)))
-    seed = config.seed if data.split == "shuffle" else None
-    kept, held_out = map(with_targets, split_segments(segments, sources, data.validation_share, config.window, seed))
-    if not (training := Recorded(kept, corpus, config)):
+    kept, held_out, method = split_segments(segments, sources, config)
+    config = config.with_data(split=method)
+    training, validation = (Recorded(x, corpus, config) if x else None for x in map(with_targets, (kept, held_out)))
+    if not training:
         raise RecordingError(
             f"{NOTHING_TO_LEARN}: every window drawn is constant or not finite, in {listed(corpus, 5)}"
         )
-    return training, Recorded(held_out, corpus, config) if held_out else None
+    return Batches(training, config, training=True), Batches(validation, config, False) if validation else None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rffm.config import Config
 from rffm.data.contents import content_hashes
 from rffm.data.segments import Segments
 from rffm.errors import listed
@@ -26,25 +27,27 @@ FEW_RECORDINGS = (
 ALL_OVERLAP = "nothing of {} is held out, since its windows share samples with those that are needed for training"
 
 
-def split_segments(
-    segments: Segments, sources: np.ndarray, fraction: float, window: int, seed: int | None = None
-) -> tuple[Segments, Segments]:
-    """Return the segments to train on and those to validate on, some of them empty. Each source is split alone.
+def split_segments(segments: Segments, sources: np.ndarray, config: Config) -> tuple[Segments, Segments, str]:
+    """Return the segments to train on and to validate on, some of them empty. Each source is split alone.
 
-    With a `seed`, a shuffle picks the recordings in place of their content, as in format 1.
+    The third result is the `data.split` to resume with. A run that began with too few recordings to hold one out has
+    trained on them all, so it must go on splitting by time however many are added.
     """
+    fraction, method, window = config.data.validation_share, config.data.split, config.window
     if not fraction:
-        return segments, segments[:0]
+        return segments, segments[:0], method
     order = np.lexsort((segments.each(lambda x: x.examples is not None), sources))
     segments, sources = segments[order], sources[order]
-    if seed is None:
+    if method != "shuffle":
         units, chosen = _drawn(content_hashes(segments), SALT, fraction)
         few = np.bincount(units, _unit_counts(units, sources) < FEWEST_RECORDINGS)[units] > 0
+        few |= segments.each(lambda x: method == "time" and not x.examples)
         held = _hold_out(units, sources, sources, fraction, chosen, segments.length) & ~few
+        method = "time" if few.all() else method
     else:
         groups: dict[object, int] = {}
         units = segments.each(lambda x: groups.setdefault(x.group, len(groups)))
-        held, few = _shuffled(segments, units, sources, fraction, seed)
+        held, few = _shuffled(segments, units, sources, fraction, config.seed)
 
     # Of too few recordings, the end of each is held out, if a window fits on each side of a gap of one window.
     first, end = np.full(units.max() + 1, NEVER), np.zeros(units.max() + 1, np.int64)
@@ -52,13 +55,13 @@ def split_segments(
     np.maximum.at(end, units, segments.end)
     cut = end - np.maximum(window, np.round(fraction * (end - first)).astype(np.int64))
     cut = np.where(few & (cut - first >= 2 * window)[units], cut[units], np.where(held, 0, NEVER))
-    return segments.clipped(0, cut - window), segments.clipped(cut, NEVER)
+    return segments.clipped(0, cut - window), segments.clipped(cut, NEVER), method
 
 
 def _shuffled(
     segments: Segments, units: np.ndarray, sources: np.ndarray, fraction: float, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows to hold out whole, and those to split by time."""
+    """Return the rows to hold out whole and those to split by time, as format 1 chose them."""
     held, few = np.zeros((2, len(segments)), bool)
     examples = segments.each(lambda x: x.examples is not None)
     for unit in np.unique(units[examples]):

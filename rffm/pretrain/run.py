@@ -52,7 +52,7 @@ def pretrain(
             refuse_if_live(path)
         config = config.with_data(**ranks.gather(inherited_settings(path, config) if ranks.rank == 0 else {})[0])
         training, held_out = open_data([], config)
-        trainer, identity = Trainer(config, ranks), Data.of(training, held_out)
+        trainer, identity = Trainer(training.config, ranks), Data.of(training, held_out)
         header = {
             "model": f"{config.model.name}, {sum(x.numel() for x in trainer.task.parameters()):,} parameters",
             "training": training.source,

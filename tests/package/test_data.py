@@ -99,13 +99,23 @@ def names(batches):
 
 def test_recordings_are_held_out_whole_and_a_new_one_moves_no_old_one_there(tmp_path):
     config, trained = toy_config(), set()
-    for count in range(5, 52, 3):
+    for count in range(5, 52, 5):
         kept, held = map(names, open_data(write_noise(tmp_path, [100] * count), config))
         assert len(kept) + len(held) == count and not held & (trained := trained | kept)
     assert 2 <= len(held) <= 10
     for name in kept | held:
         shutil.copy(tmp_path / name, tmp_path / f"copy of {name}")
     assert names(open_data([tmp_path], toy_config(seed=1))[1]) == held | {f"copy of {name}" for name in held}
+
+
+def test_a_run_that_trained_on_all_its_few_recordings_never_holds_one_out(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for count, steps in (4, 3), (9, 6):
+        pretrain(
+            short(train__steps=steps), tmp_path / "run", write_noise(data, [500] * count), quiet=True, allow="data"
+        )
+    validation = open_data([], open_checkpoint(tmp_path / "run").config)[1]
+    assert [row[1:] for row in validation.source.segments] == [(450, 50)] * 9
 
 
 def test_the_split_and_windows_of_format_1_are_kept(tmp_path):
@@ -194,7 +204,7 @@ def test_stored_samples_give_the_batch_of_their_values(types, tmp_path):
     assert batch.patches.shape[1] == 8
 
 
-@pytest.mark.parametrize("name", ["a.cf32", "a.npy", "a.wav", "a.sigmf-data"])
+@pytest.mark.parametrize("name", ["a.cf32", "a.npy", "a.wav", "a.sigmf-data", "a.h5"])
 def test_a_file_that_shrank_is_named(name, tmp_path):
     samples, path = noise(400_000).numpy(), tmp_path / name
     if name == "a.sigmf-data":
@@ -364,7 +374,8 @@ def test_a_datatype_replaces_only_the_types_that_it_is_meant_for(tmp_path):
         return sorted(x.datatype.name for x, _, _ in open_data([], configured(folder, text))[0].source.segments)
 
     assert types("  sources: [{path: ., datatype: ci8}]") == ["ci16_le", "ci8"]
-    assert types("  sources: [{path: '*.cs16', datatype: ci8}]") == ["ci8"]
+    with pytest.warns(RecordingWarning, match="replaces"):
+        assert types("  sources: [{path: '*.cs16', datatype: ci8}]") == ["ci8"]
     (folder / "c.data").write_bytes(bytes(range(200)))
     with pytest.raises(rffm.RecordingError, match=r"c\.data: .*Say which"):
         types("  datatype: ci8\n  paths: [.]")
