@@ -94,9 +94,9 @@ def _table(root: Path) -> tuple[Path, list[Row]] | None:
     """Return the table of labels that the path is, or the one table of files and labels that lies in the folder."""
     try:
         if os.path.isfile(root) and root.suffix.lower() in labels.TABLES:  # noqa: PTH113
-            return root, labels.read_table(root, required=True)
+            return root, _with_files(root, labels.read_table(root, required=True))
         paths = labels.tables_in(root) if os.path.isdir(root) else []  # noqa: PTH112
-        tables = {path: rows for path in paths if (rows := labels.read_table(path)) and rows[0].file}
+        tables = {path: rows for path in paths if (rows := _with_files(path, labels.read_table(path))) and rows[0].file}
     except OSError as error:
         raise RecordingError(f"{error.filename}: {error.strerror}") from error
     except RecordingError as error:
@@ -104,6 +104,13 @@ def _table(root: Path) -> tuple[Path, list[Row]] | None:
     if len(tables) > 1:
         raise RecordingError(f"{root}: {listed([x.name for x in tables])} all give files and labels. Give one of them")
     return next(iter(tables.items()), None)
+
+
+def _with_files(table: Path, rows: list[Row]) -> list[Row]:
+    """Return the rows, with their `id` as their file if every id is the stem of a capture."""
+    if rows and not rows[0].file and {row.key for row in rows} <= {x.stem for x in captures_in(table.parent)}:
+        return [row._replace(file=row.key) for row in rows]
+    return rows
 
 
 def _by_table(table: Path, rows: list[Row], part: str | None, datatype: str | None, rate: float | None) -> Classes:

@@ -13,7 +13,7 @@ from rffm.errors import RecordingError, listed
 from rffm.recordings import labels, limits, names
 from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.labels import LABEL, SNR, Row, rank, subject
-from rffm.recordings.recording import Capture, Examples, Origins, Recording
+from rffm.recordings.recording import Annotation, Capture, Examples, Origins, Recording
 from rffm.recordings.storage import Scratch, Storage
 
 SHAPES = "complex vector, nor examples as complex (N, T) or real (N, 2, T) or (N, T, 2)"
@@ -82,6 +82,8 @@ def recordings_of(
             unclear.append(array.name)
             continue
         recording = _recording(path, kind, array, axes, found)
+        if len(wanted) == 1 and not found and (label := _only_label(arrays)):
+            recording = dataclasses.replace(recording, annotations=(Annotation(0, len(recording), label),))
         recordings.append(
             recording if path.suffix.lower() == ".npy" else dataclasses.replace(recording, member=array.name)
         )
@@ -91,6 +93,8 @@ def recordings_of(
             f"{problem}. Store N labels with it, where N is not its T, or save each capture as a vector"
         )
     if not recordings:
+        if kind == "MATLAB" and any(x.dtype.kind == "O" for x in arrays):
+            raise RecordingError("it holds no complex vector, and structs are not searched. Save it with -struct")
         held = listed([f"{x.name} {x.dtype.name} {x.shape}" for x in arrays], 4) or "nothing"
         raise RecordingError(
             f"it holds {held}, and no {SHAPES}. If that is I and Q, save I + 1j * Q; if it is real-valued, leave it out"
@@ -211,6 +215,13 @@ def _from_arrays(stack: Array, related: Sequence[Array], kind: str) -> _Labels |
     levels = (x for x in _in_role(related, SNR) if x.dtype.kind in "iuf" and x.sizes in ([], [len(indices)]))
     snr = np.asarray(level.load(), np.float32).reshape(-1) if (level := next(levels, None)) else np.float32("nan")
     return _Labels(Examples(0, classes, indices, np.broadcast_to(snr, indices.shape).copy(), source.name))
+
+
+def _only_label(arrays: Sequence[Array]) -> str | None:
+    """Return the label of a file that holds one capture and one label."""
+    singles = (x for x in _in_role(arrays, LABEL) if not (x.sizes or x.is_complex or subject(x.name)))
+    source = next((x for x in singles if x.dtype.kind in "iufSU" and x.name.lower() != "y"), None)  # y is a place
+    return source and labels.encode(np.asarray(source.load()).reshape(1), source.name)[0][0]
 
 
 def _named(numbers: np.ndarray, listing: Array, counts_from_one: bool) -> np.ndarray:

@@ -26,7 +26,7 @@ class Datatype(NamedTuple):
         plain = name.strip().lower()
         plain = re.sub(r"^(cs|sc)", "ci", _ALIASES.get(plain, plain))
         if not (match := re.fullmatch(r"([cr])([iu]8|[iuf]16|[iuf]32|f64)(?:_([lb])e)?", plain)):
-            raise RecordingError(f"{name!r:.40} is no SigMF datatype; those are such as cu8, ci8, ci16_le and cf32_le")
+            raise RecordingError(f"{name!r:.40} is no SigMF datatype. Give one, such as cu8, ci8, ci16_le or cf32_le")
         kind, number, order = match.groups()
         if kind == "r":
             raise RecordingError(f"the datatype {name} is real-valued, and {REAL}")

@@ -64,11 +64,16 @@ def arrays_in(path: Path, file: Any, nested: bool = True) -> list[Array]:
     if nested:
         file.visit((names := []).append)
     items = ((name, file[name]) for name in names)
-    return [
-        _array(path, name, item)
-        for name, item in items
-        if isinstance(item, h5py.Dataset) and item.shape is not None and not (item.is_virtual or item.external)
-    ]
+    arrays = []
+    for name, item in items:
+        if isinstance(item, h5py.Dataset) and item.shape is not None and not (item.is_virtual or item.external):
+            arrays.append(array := _array(path, name, item))
+            if fields := array.dtype.names:  # a table, with an array for each column
+                arrays[-1:] = [
+                    Array(f"{name}/{x}", item.shape, item.dtype[x], False, functools.partial(item.fields, x))
+                    for x in fields
+                ]
+    return arrays
 
 
 def _array(path: Path, name: str, dataset: Any) -> Array:

@@ -20,6 +20,7 @@ LABEL = ("label", "labels", "y", "target", "targets", "class", "modulation", "mo
 SNR = ("snr", "snrs", "z")
 FILE = ("file", "files", "filename", "fname", "path", "filepath", "recording", "capture")
 SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
+_PHRASES = {"signal type": "class", "category": "class", "tags": "labels", "signal to noise ratio": "snr"}
 _FILLERS = ("x", "data", "dataset", "iq", "samples", "signals", "features", "metadata", "meta", "name", "names", "db")
 TABLES = (".csv", ".tsv", ".txt")
 TITLE_ROWS = 20  # the most that may stand above a header
@@ -33,7 +34,8 @@ def tidy(label: str) -> str:
 def words(name: str) -> list[str]:
     """Return the words of a name such as `X_train`, `trainLabels` or `ytest`, in lower case."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[XY]\b)|(?<=\b[xyXY])(?=(?i:train|test|val))", " ", name)
-    return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
+    text = " ".join(re.findall(r"[^\W\d_]+|\d+", spaced.lower()))
+    return re.sub(rf"\b({'|'.join(_PHRASES)})\b", lambda match: _PHRASES[match[0]], text).split()
 
 
 def rank(name: str, role: Sequence[str]) -> int | None:
@@ -76,6 +78,7 @@ class Row(NamedTuple):
     label: str
     file: str = ""
     position: str = ""  # the example's index in its array
+    key: str = ""  # from a column named `id`, or not at all: a position, a file's stem, or neither
     snr: str = ""
     sample_rate: str = ""
     split: str = ""
@@ -159,6 +162,8 @@ def _columns(names: list[str]) -> dict[str, int]:
         ranked = [(rank(x, known), i) for i, x in enumerate(names) if set(words(x)) <= allowed]
         if found := [(place, "id" in words(names[i]), i) for place, i in ranked if place is not None]:
             columns[role] = min(found)[-1]
+    if keys := [i for i, name in enumerate(names) if name.lower() == "id" or (i, name) == (0, "")]:
+        columns["key"] = keys[-1]
     others = [column for column, name in enumerate(names) if name and column not in columns.values()]
     if "label" not in columns and len(others) == 1 and columns.keys() & {"file", "position"}:
         columns["label"] = others[0]
@@ -168,6 +173,12 @@ def _columns(names: list[str]) -> dict[str, int]:
 def in_order(rows: list[Row], source: str) -> list[Row]:
     """Return the rows in the order of their examples, which an index column gives where there is one."""
     if not any(row.position for row in rows):
+        steps = np.diff(keys := numbers([row.key for row in rows]))
+        if (steps < 0).any() and (np.diff(np.sort(keys)) == 1).all():  # as in a shuffled DataFrame
+            raise RecordingError(
+                f"{source} numbers its rows out of order. Name that column `index` if it gives each example's place "
+                "in the array, and remove it if the rows are in the array's order"
+            )
         return rows
     positions = numbers([row.position for row in rows])
     if not (np.diff(positions) > 0).all() and not (np.diff(np.sort(positions)) == 1).all():

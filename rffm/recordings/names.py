@@ -32,7 +32,7 @@ _NUMBER = re.compile(
     (?P<split>(?<!\d[-:])\d{{1,4}}[_,](?=\d{{1,3}}[kmg]))?  # the 433 of 433_92M may or may not belong to the number
     (?P<digits>\d{{1,12}}(?:[.p]\d{{1,9}})?(?:e\+?0?\d)?)
     (?:[_ ]?(?P<prefix>[kmg]?)(?P<unit>hz|sps)|(?P<bare>[kmg]?))(?![a-z0-9]|\.\d)
-    (?=[-_ ](?P<after>{_OTHER})(?![a-z]|[-_ =+]{{0,3}}\d))?  # and so may a word after it that has no number""",
+    (?=[-_ ](?P<after>{_OTHER})(?![a-z0-9]))?  # and so may a word after it""",
     re.IGNORECASE | re.VERBOSE,
 )
 _TIME = re.compile(r"(?<!\d)(\d{8}[_t-]\d{6}|\d\d-\d\d-\d\d(?!\d)|\d{4} \d{6})", re.IGNORECASE)
@@ -57,8 +57,11 @@ def parse_name(stem: str, known_rate: float | None = None) -> tuple[float | None
         metres = number["bare"] == "m" and not (marked or rtl_433) and (digits.isdigit() or value < FASTEST_RATE)
         # Without a unit, the 2404 of "f2404" may be in MHz, and the number of "s20240102" a date.
         unclear = not (unit or scale) and not (marked and value >= 1e6 and (len(marked) > 1 or "e" in digits))
-        if number["other"] or number["after"] or metres or unclear or (unit == "sps" and value < 1000):
-            continue  # "8sps" is samples per symbol
+        plain = marked or unit == "sps" or (value > FASTEST_RATE and number["after"] != "samples")
+        # "8sps" is samples per symbol, and "8k" the size of an FFT.
+        small = value < (1000 if unit == "sps" else 10_000 if number["bare"] and not marked else 0)
+        if number["other"] or (number["after"] and not plain) or metres or unclear or small:
+            continue
         certain = None if number["split"] else value
         if number["is_rate"] or unit == "sps" or (number["bare"] in ("k", "K") and not marked):
             rates.add(certain)
@@ -68,6 +71,7 @@ def parse_name(stem: str, known_rate: float | None = None) -> tuple[float | None
             frequencies[certain] = bool(marked) or rtl_433 or (stamped and precise)
     rate = (rates.pop() or None) if len(rates) == 1 else None
     frequency, vouched = frequencies.popitem() if len(frequencies) == 1 else (None, False)
+    known_rate = known_rate if (frequency or 0) % 1e6 else None  # a round number may well be the signal's width
     lowest = min(rate or known_rate or FASTEST_RATE, FASTEST_RATE)  # no more than that may be a rate or a bandwidth
     return rate, frequency if vouched or (frequency or 0) > lowest else None
 

@@ -73,8 +73,8 @@ def check_bare(data: Extent) -> None:
     kinds = (kind for pattern, kind in (_HEADERS | CONTAINERS).items() if re.match(pattern, head, re.DOTALL))
     if kind := next(kinds, "VITA 49 packets" if _is_vita49(data) else None):
         raise RecordingError(
-            f"it starts as {kind}, and not with bare samples. Unpack or convert it, or describe it in a .sigmf-meta "
-            "with core:dataset and core:header_bytes"
+            f"it starts as {kind}, and not with bare samples. Unpack or convert it. A header before plain samples "
+            "can also be skipped, with core:header_bytes in a .sigmf-meta"
         )
 
 

@@ -21,7 +21,7 @@ from pydantic import (
     ValidationError,
 )
 
-from rffm.config.schema import Number, Positive, Whole
+from rffm.config.schema import Number, Whole
 from rffm.errors import RecordingError
 from rffm.recordings import headerless, limits, screening
 from rffm.recordings.archive import members_of
@@ -39,7 +39,7 @@ _OTHER_NAMES = {
     "datetime": ["core:time"],
     "baseband": ["rffm:baseband"],
 }
-_LAYOUT = {"num_channels", "dataset", "header_bytes", "trailing_bytes"}  # without these, no sample can be found
+_LAYOUT = ("num_channels", "dataset", "header_bytes", "trailing_bytes")  # without these, no sample can be found
 T = TypeVar("T")
 
 
@@ -56,7 +56,7 @@ Segments = Annotated[list[T], BeforeValidator(_segments)]
 class _Core(BaseModel):
     model_config = ConfigDict(
         alias_generator=AliasGenerator(
-            validation_alias=lambda x: AliasChoices(f"core:{x}", x, *_OTHER_NAMES.get(x, []))
+            validation_alias=lambda x: AliasChoices(f"core:{x}", f"core_{x}", x, *_OTHER_NAMES.get(x, []))
         ),
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
@@ -65,7 +65,7 @@ class _Core(BaseModel):
 
 class Global(_Core):
     datatype: str | None = None
-    sample_rate: Positive | None = None
+    sample_rate: Annotated[Number, Field(ge=0)] | None = None  # writers leave 0 where they do not know it
     frequency: Number | None = None
     num_channels: Annotated[Whole, Field(ge=1, le=limits.CHANNELS)] = 1
     dataset: str | None = None
@@ -111,7 +111,7 @@ def _metadata(extent: Extent) -> Metadata:
     text = extent.head(extent.size)
     screening.check_download(text[: screening.HEAD_BYTES])
     try:
-        document = json.loads(text, object_pairs_hook=_unambiguous)
+        document = json.loads(text, object_pairs_hook=_fields)
         if not isinstance(document, dict):
             raise ValueError("it is no object")
     except (ValueError, RecursionError) as error:
@@ -125,24 +125,26 @@ def _metadata(extent: Extent) -> Metadata:
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, x['loc']))}: {x['msg']}, not {x['input']!r:.40}" for x in error.errors()]
         for fault, place in zip(faults, (x["loc"] for x in error.errors()), strict=True):
-            if str(place[-1]).removeprefix("core:") in _LAYOUT:
+            if str(place[-1]).endswith(_LAYOUT):
                 raise RecordingError(f"{fault}. Correct the metadata") from error
             if place[0] == "global" and len(place) > 1:
                 document["global"].pop(place[1], None)
-            elif place[0] == "captures" and len(place) > 2:
-                _segments(document["captures"])[place[1]].pop(place[2], None)  # type: ignore[index]
-            else:
-                document.pop(place[0], None)
+            elif len(place) > 2 and place[0] in document and not str(place[2]).endswith(("start", "count")):
+                _segments(document[place[0]])[place[1]].pop(place[2], None)  # type: ignore[index]
+            elif "header_bytes" in str(document.pop(place[0], None)):
+                raise RecordingError(f"{fault}. Correct the metadata") from error
     with limits.parsing("SigMF"):
         return Metadata.model_validate(document | {"\0": faults[:1]})
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's fields, without those that are null, and with those of a nested "core" object."""
     fields = dict(pairs)
     for key, value in pairs:
         if value is not fields[key] and value != fields[key]:
             raise ValueError(f"it gives {key:.40} twice, with different values")
-    return fields
+    nested = fields.pop("core") if isinstance(fields.get("core"), dict) else {}
+    return {key: value for key, value in (nested | fields).items() if value is not None}
 
 
 def metadata_of(data: Path) -> Path | None:

@@ -62,6 +62,8 @@ def test_the_extension_gives_the_type(name, stored, tmp_path):
         ("ble_fc2p44GHz_fs4MHz", 4e6, 2.44e9),
         ("fsk_433.92M_50k_baud", None, 433.92e6),
         ("tone_offset_100kHz_1Msps", 1e6, None),
+        ("fsk_50k_baud_433M", None, None),
+        ("dvbt_8k_474MHz", None, 474e6),
         ("noise_100k_samples", None, None),
         ("qpsk_8sps_symbol_rate_250k", None, None),
         ("drone_500m_2Msps", 2e6, None),
@@ -73,7 +75,7 @@ def test_the_extension_gives_the_type(name, stored, tmp_path):
         ("a_433.92M_2M", None, None),
         ("a_433_92M_250k", 250e3, None),
         ("a_433,92M_250k", 250e3, None),
-        ("a_sr21M_6.5mbps_0k", None, None),
+        ("a_sr21M_6.5mbps_0k", 21e6, None),
     ],
 )
 def test_names(stem, rate, frequency, tmp_path):

@@ -13,6 +13,7 @@ from tests.package.recordings.writers import INT16, PAIRS, SAMPLES, assert_holds
 pytestmark = pytest.mark.filterwarnings("error")
 COMPLEX, LAST = SAMPLES.reshape(4, 16), (PAIRS / 128).astype("f4").reshape(4, 16, 2)
 STACKS = [COMPLEX, LAST, LAST.transpose(0, 2, 1).copy(), LAST.transpose(0, 2, 1)[:, None], COMPLEX.T, COMPLEX.T.copy()]
+RADCHAR = [("index", "i8"), ("signal_type", "i8")]
 NAMES = ["QPSK", "BPSK", "FM", "QPSK"]
 
 
@@ -57,6 +58,7 @@ def test_every_layout_in_every_container(name, tmp_path):
         ("a.npz", {"label_names": [b"BPSK", b"FM", b"QPSK", b"AM"], "labels": [[2.0], [0], [1], [2]]}, NAMES),
         ("a.npz", {"y": [5, 0, 1, 5], "mod": NAMES}, NAMES),
         ("a.npz", {"labels": [0, 0, 1, 1], "mod": NAMES}, ["0", "0", "1", "1"]),  # such as devices
+        ("a.h5", {"labels": np.array([*enumerate([1, 0, 0, 1])], "i8,i8").astype(RADCHAR)}, ["1", "0", "0", "1"]),
         ("a.mat", {"labels": np.array(NAMES, object)}, NAMES),  # a cell array
         ("a.mat", {"y": [3, 1, 2, 3], "classNames": np.array(["BPSK", "FM", "QPSK", "AM", "X"], object)}, NAMES),
     ],
@@ -105,6 +107,7 @@ def test_examples_without_labels_are_captures(tmp_path):
         ("metadata.csv", "index,label\n1,BPSK\n0,QPSK\n2,FM\n3,QPSK\n", "utf-8"),
         ("metadata.csv", "0,QPSK,1,1e6\n1,BPSK,0,1e6\n2,FM,2,1e6\n3,QPSK,1,1e6", "utf-8"),
         ("labels.txt", "QPSK\nBPSK\nFM\nQPSK\n", "utf-8"),
+        ("bursts_tags.csv", "idx, mode\n0, QPSK\n1, BPSK\n2, FM\n3, QPSK\n", "utf-8"),
         ("bursts.csv", ",class\n7,QPSK\n8,BPSK\n9,FM\n12,QPSK\n", "utf-8"),
         (
             "labels.csv",
@@ -127,6 +130,8 @@ def test_one_table_runs_through_several_arrays(tmp_path):
     table = tmp_path / "metadata.csv"
     table.write_text("index,label,sample_rate\n" + "".join(f"{i},{x},1e6\n" for i, x in enumerate(NAMES)))
     assert [(names_in(x), x.sample_rate) for x in find_recordings(tmp_path)] == [(NAMES[:2], 1e6), (NAMES[2:], 1e6)]
+    table.write_text(",label\n2,a\n0,b\n3,c\n1,d\n")
+    refused(tmp_path / "data_0.npy", "numbers its rows out of order")
     table.write_text("label\na\nb\n")
     refused(tmp_path / "data_0.npy", "unclear which are for which")
 
@@ -169,6 +174,14 @@ def test_a_table_of_files(text, captures):
     table = write(captures / "labels.csv", text.encode())
     assert classes_of(table) == classes_of(captures) == {"day1/a": "door", "day2/a": "3", "day2/b": "door"}
     assert set(find_classes(captures, None, "folders").values()) == {"day1", "day2"}
+
+
+def test_a_file_for_each_example(tmp_path):
+    save(tmp_path / "7.npz", iq=SAMPLES, label="FM")
+    save(tmp_path / "8.mat", frame=SAMPLES, label="AM")
+    assert [x.annotations[0][:3] for x in find_classes(tmp_path, None, None)] == [(0, 64, "FM"), (0, 64, "AM")]
+    write(tmp_path / "labels.csv", b"id,target\n8,1\n7,0\n")
+    assert [*find_classes(tmp_path, None, None).values()] == ["0", "1"]
 
 
 def test_a_table_names_what_it_leaves_out(captures):

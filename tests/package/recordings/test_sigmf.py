@@ -101,6 +101,19 @@ def test_metadata_as_people_save_it(encoding, tmp_path):
     assert (recording.sample_rate, recording.center_frequency, recording.annotations) == (2e6, 5, ())
 
 
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"global": {"core_datatype": "ci8", "core_sample_rate": 2e6}, "captures": {"core_frequency": 5}},  # MATLAB
+        {"global": {"core": {"datatype": "CI8", "offset": None}}, "capture": [{"sample_rate": 2e6, "frequency": 5}]},
+        {"datatype": "cs8", "core:sample_rate": 2e6, "core:center_frequency": "5"},
+    ],
+)
+def test_other_keys(metadata, tmp_path):
+    recording = rffm.open_recording(write(write_sigmf(tmp_path / "a", INT8), json.dumps(metadata).encode()))
+    assert (recording.datatype.name, recording.sample_rate, recording.center_frequency) == ("ci8", 2e6, 5)
+
+
 @pytest.mark.parametrize(("declared", "actual"), [("cf64_le", "cf32_le"), ("cf32_le", "cf64_le")])
 @pytest.mark.parametrize("rounded", [False, True])
 def test_a_wrong_float_type_is_noticed(declared, actual, rounded, tmp_path):
