@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 
 import pytest
 import torch
@@ -22,6 +23,13 @@ CASES = [pytest.param(op, case, id=f"{op.name}-{name}") for op in OPS.values() f
 
 def odd_arguments(op, device, dtype=torch.float32):
     return op.arguments(Draw(dtype, device), *op.cases["odd"])
+
+
+def test_every_public_op_is_in_the_table_and_in_torch_ops():
+    helpers = {"rope_tables", "locate_tiles", "choose_backend"}
+    functions = {name for name in rffm_kernels.__all__ if inspect.isfunction(getattr(rffm_kernels, name))}
+    assert functions - helpers == set(OPS)
+    assert all(hasattr(torch.ops.rffm, name) for name in OPS)
 
 
 @each_dtype

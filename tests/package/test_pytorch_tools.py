@@ -11,11 +11,11 @@ from torch.testing import assert_close
 
 import rffm
 from rffm.apply import Card, Classifier
+from rffm_kernels import cpu
 from tests.support import ragged_batch, relative_error, toy_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 X = torch.randn(3, 1, 2, 24, generator=torch.Generator().manual_seed(0))
-each_classifier = pytest.mark.parametrize("kind", ["cnn", "mini"])
 
 
 def qwen3(backend="cpu", **changes):
@@ -147,6 +147,17 @@ each_tracer = pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
 
 
 @each_tracer
+@pytest.mark.parametrize("kind", ["cnn", "mini"])
+def test_a_traced_classifier_keeps_its_preparation_and_has_gradients(kind, trace):
+    model = classifier(kind)
+    traced, other = trace(model, X), (300 * X.flip(3)).requires_grad_()
+    assert "rffm::" not in str(getattr(traced, "inlined_graph", "")) and "ops.rffm" not in traced.code
+    actual, expected = traced(other), model(other)
+    assert relative_error(actual, expected) < 1e-4
+    assert relative_error(*(torch.autograd.grad(y.sin().sum(), other)[0] for y in (actual, expected))) < 1e-3
+
+
+@each_tracer
 def test_a_traced_backbone_serves_any_mask(trace):
     backbone, mask = qwen3().backbone, ragged_batch().token_mask
     tokens = torch.randn(*mask.shape, 32)
@@ -164,6 +175,20 @@ def test_forward_mode_and_second_derivatives_on_the_reference(preset):
     weight = (task.model.patch_projection.weight.detach().clone().requires_grad_(),)
     assert torch.autograd.gradcheck(loss, weight, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(loss, weight, fast_mode=True)
+
+
+def test_per_example_gradients_by_torch_func():
+    model = classifier("mini")
+    found = torch.func.vmap(torch.func.grad(lambda x: model(x[None]).sum()))(X)
+    x = X.clone().requires_grad_()
+    assert relative_error(found, torch.autograd.grad(model(x).sum(), x)[0]) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["cnn", "mini"])
+def test_a_classifier_on_the_reference_calls_no_kernel_and_takes_complex_examples(kind, monkeypatch):
+    expected = classifier(kind)(x := X.repeat(6, 1, 1, 1))
+    monkeypatch.setattr(cpu, "_library", None)
+    assert relative_error(classifier(kind, "reference")(torch.complex(x[:, 0, 0], x[:, 0, 1]).numpy()), expected) < 1e-4
 
 
 def test_a_copy_and_a_model_on_meta():
