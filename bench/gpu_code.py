@@ -15,42 +15,47 @@ import rffm
 from bench.stand_in import StandInDriver, allow_triton, dry_step, resources
 from rffm.runtime import sizes_of
 from rffm_kernels.autotune import search_space
-from rffm_kernels.equivalence import TOLERANCES, results
+from rffm_kernels.equivalence import results
 from rffm_kernels.table import OPS, Draw
 from rffm_kernels.triton.tiles import KERNELS
-from rffm_kernels.variants import Problem
+from rffm_kernels.variants import Problem, Variant
 
-JOBS = ["small:fused", "small:unfused", "small:tiles", "base:fused", "base:unfused", "base:tiles", "table:dtypes"]
+JOBS = [*(f"{preset}:{part}" for preset in ("small", "base") for part in ("fused", "unfused", "tiles")), "table:dtypes"]
+AWKWARD_CASES = [(torch.float16, "odd"), (torch.float32, "one"), (torch.float32, "width 128")]
 
 
 def launch(arch: int, job: str) -> None:
-    """`fused` and `unfused` are a preset's step, `tiles` its candidates, and `dtypes` the table's awkward cases."""
+    """Make a job's launches.
+
+    `fused` and `unfused` are a preset's step, `tiles` all its autotuning candidates, `tma` one persistent candidate of
+    each GEMM, and `dtypes` the table's awkward cases in the dtypes that no step has.
+    """
     preset, part = job.split(":")
     allow_triton(fused=part != "unfused")
     if part in ("fused", "unfused"):
         dry_step(preset, layers=2, batch_size=1)()
-    elif part == "tiles":
+    elif part in ("tiles", "tma"):
         sizes = sizes_of(rffm.load_config(preset))._replace(spare_memory=1)
         for op in map(OPS.get, KERNELS):
-            arguments = op.arguments(Draw(torch.bfloat16, "cpu"), *op.case(sizes, [16], 0))
-            for variant in search_space(
-                Problem(op.name, torch.device("cpu"), torch.bfloat16, sizes), arch >= 90, False
-            ):
-                if variant.tiles:
-                    results(op, arguments, variant)
+            problem = Problem(op.name, torch.device("cpu"), torch.bfloat16, sizes)
+            variants = [variant for variant in search_space(problem, arch >= 90, False) if variant.tiles]
+            if part == "tma":
+                tiles = tuple({kernel: t for v in variants for kernel, t in v.tiles if t.persistent}.items())
+                variants = [Variant("triton", saves_gate_up=True, tiles=tiles)] if tiles else []
+            for variant in variants:
+                results(op, op.arguments(Draw(torch.bfloat16, "cpu"), *op.case(sizes, [16], 0)), variant)
     else:
-        for op, dtype in itertools.product(OPS.values(), TOLERANCES):
-            if not (op.cpp_only or (op.name.endswith("_block") and dtype == torch.float32)):  # never Triton on a GPU
-                names = {torch.bfloat16: ["odd"], torch.float16: ["one"], torch.float32: ["odd", "width 128"]}[dtype]
-                for case in filter(None, map(op.cases.get, names)):
-                    results(op, op.arguments(Draw(dtype, "cpu"), *case), "triton")
+        for op, (dtype, name) in itertools.product(OPS.values(), AWKWARD_CASES):
+            fused_on_gpus = dtype != torch.float32 or not op.name.endswith("_block")
+            if name in op.cases and fused_on_gpus and not op.cpp_only:
+                results(op, op.arguments(Draw(dtype, "cpu"), *op.cases[name]), "triton")
 
 
 def compile_job(arch: int, job: str) -> list[dict[str, Any]]:
     torch.set_num_threads(1)
     stand_in = StandInDriver(arch)
     launch(arch, job)
-    return [{"arch": arch, "job": job, **resources(*kernel)} for kernel in stand_in.binaries.items()]
+    return [{"arch": arch, "job": job, **resources(meta)} for meta in stand_in.kernels.values()]
 
 
 def faults(row: dict[str, Any]) -> list[str]:

@@ -5,38 +5,38 @@ It uses private Triton API, and needs a process of its own, with TRITON_INTERPRE
 
 import re
 import subprocess
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
+from triton.runtime.cache import get_cache_manager
 
 import rffm
 import rffm_kernels.triton
 from rffm_kernels import backends
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448}
-INSTRUCTIONS = {
-    "mma": r"\b(?:HMMA|UTC\w*MMA)",
-    "wgmma": r"\bHGMMA",
-    "tma": r"\bUTMALDG",
-    "spills": r"\bSTL\b",
-    "loads_16b": r"\bLDG(?:STS)?\.\S*128",
-    "loads_2b": r"\bLDG\.\S*U16",
-    "stores_2b": r"\bSTG\.\S*U16",
+INSTRUCTIONS = {  # in PTX
+    "mma": r"\b(?:mma\.sync|tcgen05\.mma)",
+    "wgmma": r"\bwgmma\.mma_async",
+    "tma": r"\bcp\.async\.bulk\.tensor",
+    "loads_16b": r"\bld\.global\S*\.v(?:[48]\.b32|[24]\.b64)|\bcp\.async\.c[ag]\.shared\.global .*, 0x10\b",
+    "loads_2b": r"\bld\.global\.b16",
+    "stores_2b": r"\bst\.global\.b16",
 }
 
 
 class StandInDriver:
-    """Answers Triton's questions about the device, and keeps each launch's code instead of running it."""
+    """Answers Triton's questions about the device, and notes each launch's kernel instead of running it."""
 
     def __init__(self, arch: int) -> None:
         self.arch, self.utils = arch, self
-        self.binaries: dict[bytes, Any] = {}
+        self.kernels: dict[str, Any] = {}  # the metadata of each, by its hash
         driver.set_active(self)
 
     def get_current_target(self) -> GPUTarget:
@@ -55,19 +55,17 @@ class StandInDriver:
         return None, binary, 0, 0, 1024
 
     def launcher_cls(self, source: Any, meta: Any) -> Callable[..., Any]:
-        return lambda x, y, z, stream, binary, *_: self.binaries.setdefault(binary, meta)
+        return lambda *_: self.kernels.setdefault(meta.hash, meta)
 
 
-def resources(binary: bytes, meta: Any) -> dict[str, Any]:
-    """Return the registers, shared memory and instruction counts of one compiled kernel."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary)
-        cubin.flush()
-        command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        listing = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
-    counts = {name: len(re.findall(pattern, listing)) for name, pattern in INSTRUCTIONS.items()}
-    registers = int(re.findall(r"REG:(\d+)", listing)[0])
-    return {"kernel": meta.name, "registers": registers, "shared": meta.shared, "stages": meta.num_stages, **counts}
+def resources(meta: Any) -> dict[str, Any]:
+    """Return the registers, the bytes of stack and shared memory, and the instruction counts of a compiled kernel."""
+    cubin, ptx = (get_cache_manager(meta.hash).get_file(f"{meta.name}.{kind}") for kind in ("cubin", "ptx"))
+    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, spills = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    counts = {name: len(re.findall(pattern, Path(ptx).read_text())) for name, pattern in INSTRUCTIONS.items()}
+    memory = {"registers": registers, "spills": spills, "shared": meta.shared, "stages": meta.num_stages}
+    return {"kernel": meta.name, **memory, **counts}
 
 
 def allow_triton(fused: bool = True) -> None:
