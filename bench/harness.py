@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rffm_kernels.timing import device_seconds
+from rffm_kernels.equivalence import device_seconds
 
 CPU = torch.device("cpu")
 

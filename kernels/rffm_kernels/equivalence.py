@@ -1,6 +1,7 @@
-"""Compares a back end with the reference in float64."""
+"""Compares a back end with the reference in float64, and times it."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from rffm_kernels.table import Draw, Op
-from rffm_kernels.torch_internals import tree_leaves, tree_map_only
+from rffm_kernels.torch_internals import gpu_sleep, tree_leaves, tree_map_only
 from rffm_kernels.variants import Variant
 
 # The error allowed in a whole tensor, relative to its norm. One element may be OUTLIER times further off, relative to
 # its own size plus the RMS of its row or tensor.
 TOLERANCES = {torch.float32: 5e-6, torch.float16: 1.25e-3, torch.bfloat16: 1e-2}
 OUTLIER = 6
+HEAD_START_CYCLES = 20_000_000  # about 10 ms
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -92,3 +94,18 @@ def forward_and_backward(function: Callable[..., Any], arguments: tuple) -> Call
 
     call()
     return call
+
+
+def device_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """Time one call. A GPU idles first, while the host queues the launches, which then run as in a CUDA graph."""
+    if device.type != "cuda":
+        started = time.perf_counter()
+        call()
+        return time.perf_counter() - started
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    gpu_sleep(HEAD_START_CYCLES)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000

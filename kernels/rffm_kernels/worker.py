@@ -17,9 +17,8 @@ import triton
 from torch import Tensor
 
 from rffm_kernels.autotune import last_line
-from rffm_kernels.equivalence import TOLERANCES, errors, forward_and_backward, oracle, results
+from rffm_kernels.equivalence import TOLERANCES, device_seconds, errors, forward_and_backward, oracle, results
 from rffm_kernels.table import OPS, Draw
-from rffm_kernels.timing import device_seconds
 from rffm_kernels.variants import Measurement, Problem, Variant
 
 CHECKED_LENGTHS = [515, 0, 1, 259, 64]  # several tiles of every size, and the awkward lengths

@@ -19,7 +19,7 @@ from tests.support import GPU, device_of
 triton = pytest.importorskip("triton")
 
 from rffm_kernels import autotune, worker  # noqa: E402
-from rffm_kernels.triton import mlp_block, swiglu, tiles  # noqa: E402
+from rffm_kernels.triton import decoder, mlp_block, tiles  # noqa: E402
 
 DEVICE = torch.device(device_of("triton"))
 MLP = {"width": 8, "feed_forward": 8, "tokens": 16}
@@ -190,7 +190,7 @@ def no_compile(args, options):
 
 @pytest.mark.parametrize(("fault", "words"), [(wrong_gradient, "disagrees"), (no_compile, "no such instruction")])
 def test_a_faulty_kernel_falls_back_under_auto_and_raises_by_name(fault, words, in_process, monkeypatch, caplog):
-    plant(monkeypatch, swiglu, "_swiglu_backward", fault)
+    plant(monkeypatch, decoder, "_swiglu_backward", fault)
     op = OPS["swiglu"]
     for case in "odd", "one":
         assert not disagreements(op, op.arguments(Draw(torch.float32, DEVICE), *op.cases[case]), "auto", torch.float32)

@@ -1,16 +1,78 @@
-"""A row is one head of one token, held as its two halves. One launch serves q and k: the first programs take q."""
+"""The row kernels of an unfused layer: RMSNorm, QK-Norm with RoPE, and SwiGLU."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rffm_kernels.triton.formulas import norm_rope, norm_rope_gradients
+from rffm_kernels.triton.formulas import (
+    inverse_rms,
+    norm_gradient,
+    norm_rope,
+    norm_rope_gradients,
+    row_sums,
+    swiglu,
+    swiglu_gradients,
+)
 from rffm_kernels.triton.rows import TILE, Tiling, read, read_halves, tile_at, write_halves
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _norm_forward(
+    x_ptr, update_ptr, weight_ptr, normed_ptr, summed_ptr, rows, eps,
+    D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, column, inside = tile_at(tl.program_id(0), rows, D, ROWS, COLUMNS)
+    at = row * D + column
+    x = read(x_ptr + at, inside)
+    if update_ptr is not None:
+        x += read(update_ptr + at, inside)
+    summed = x.to(summed_ptr.dtype.element_ty)
+    tl.store(summed_ptr + at, summed, inside)
+    x = summed.to(tl.float32)  # normalize what the backward pass will read
+    unit = x * inverse_rms(row_sums(x * x), D, eps)
+    tl.store(normed_ptr + at, unit * read(weight_ptr + column, column < D), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_backward(
+    dnormed_ptr, dsummed_ptr, summed_ptr, weight_ptr, dx_ptr, partial_ptr, rows, eps,
+    D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, COLUMNS)
+    weight = read(weight_ptr + columns, columns < D)[None, :]
+    dweight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+        row, column, inside = tile_at(tile, rows, D, ROWS, COLUMNS)
+        at = row * D + column
+        x = read(summed_ptr + at, inside)
+        scale = tl.where(row < rows, inverse_rms(row_sums(x * x), D, eps), 0.0)
+        dy = read(dnormed_ptr + at, inside) * scale
+        dx = norm_gradient(dy * weight, x, scale, row_sums(dy * x * weight), D)
+        tl.store(dx_ptr + at, dx + read(dsummed_ptr + at, inside), inside)
+        dweight += dy * x
+    tl.store(partial_ptr + tl.program_id(0) * D + columns, tl.sum(dweight, axis=0), columns < D)
+
+
+def add_rms_norm_forward(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, *out: Tensor) -> None:
+    width = x.shape[-1]
+    rows, tiling = x.numel() // width, Tiling.of(width)
+    _norm_forward[(tiling.tiles(rows),)](x, update, weight, *out, rows, eps, width, **tiling.options)
+
+
+def add_rms_norm_backward(
+    dnormed: Tensor, dsummed: Tensor, summed: Tensor, weight: Tensor, eps: float, dx: Tensor, dweight: Tensor
+) -> None:
+    width = summed.shape[-1]
+    rows, tiling = summed.numel() // width, Tiling.of(width)
+    partial = summed.new_empty(tiling.summing_programs(rows), width, dtype=torch.float32)
+    _norm_backward[(len(partial),)](dnormed, dsummed, summed, weight, dx, partial, rows, eps, width, **tiling.options)
+    dweight.copy_(partial.sum(0))
+
+
+# A row is one head of one token, held as its two halves. One launch serves q and k: the first programs take q.
 @triton.jit
-def _forward_tile(
+def _rope_forward_tile(
     x_ptr, weight_ptr, cos_ptr, sin_ptr, y_ptr, tile, tokens, eps,
     HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -24,7 +86,7 @@ def _forward_tile(
 
 
 @triton.jit
-def _backward_tiles(
+def _rope_backward_tiles(
     dy_ptr, x_ptr, weight_ptr, cos_ptr, sin_ptr, dx_ptr, partial_ptr, program, programs, tokens, eps,
     HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -52,9 +114,9 @@ def _rope_forward(
 ):  # fmt: skip
     program = tl.program_id(0)
     if program < q_programs:
-        _forward_tile(q, q_weight, cos, sin, q_out, program, tokens, eps, HQ, HALF, ROWS, COLUMNS)
+        _rope_forward_tile(q, q_weight, cos, sin, q_out, program, tokens, eps, HQ, HALF, ROWS, COLUMNS)
     else:
-        _forward_tile(k, k_weight, cos, sin, k_out, program - q_programs, tokens, eps, HKV, HALF, ROWS, COLUMNS)
+        _rope_forward_tile(k, k_weight, cos, sin, k_out, program - q_programs, tokens, eps, HKV, HALF, ROWS, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["q_programs", "tokens"])
@@ -64,12 +126,12 @@ def _rope_backward(
 ):  # fmt: skip
     program, k_programs = tl.program_id(0), tl.num_programs(0) - q_programs
     if program < q_programs:
-        _backward_tiles(
+        _rope_backward_tiles(
             dq_out, q, q_weight, cos, sin, dq, partial, program, q_programs, tokens, eps, HQ, HALF, ROWS, COLUMNS
         )
     else:
         program -= q_programs
-        _backward_tiles(
+        _rope_backward_tiles(
             dk_out, k, k_weight, cos, sin, dk, partial, program, k_programs, tokens, eps, HKV, HALF, ROWS, COLUMNS
         )
 
@@ -108,3 +170,26 @@ def qk_norm_rope_backward(
     _rope_backward[(len(partial),)](*tensors, *sizes, **tiling.options)
     dq_weight.copy_(partial[:q_programs].sum(0))
     dk_weight.copy_(partial[q_programs:].sum(0))
+
+
+@triton.jit
+def _swiglu_forward(gate_ptr, up_ptr, out_ptr, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + at, swiglu(read(gate_ptr + at, at < size), read(up_ptr + at, at < size)), at < size)
+
+
+@triton.jit
+def _swiglu_backward(dout_ptr, gate_ptr, up_ptr, dgate_ptr, dup_ptr, size, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    dout, gate, up = read(dout_ptr + at, at < size), read(gate_ptr + at, at < size), read(up_ptr + at, at < size)
+    dgate, dup = swiglu_gradients(dout, gate, up)
+    tl.store(dgate_ptr + at, dgate, at < size)
+    tl.store(dup_ptr + at, dup, at < size)
+
+
+def swiglu_forward(gate: Tensor, up: Tensor, out: Tensor) -> None:
+    _swiglu_forward[(triton.cdiv(gate.numel(), TILE),)](gate, up, out, gate.numel(), TILE)
+
+
+def swiglu_backward(dout: Tensor, gate: Tensor, up: Tensor, dgate: Tensor, dup: Tensor) -> None:
+    _swiglu_backward[(triton.cdiv(gate.numel(), TILE),)](dout, gate, up, dgate, dup, gate.numel(), TILE)
