@@ -35,6 +35,8 @@ def test_every_public_op_is_in_the_table_and_in_torch_ops():
 @each_dtype
 @pytest.mark.parametrize(("op", "case"), CASES)
 def test_equals_float64(op, case, backend, device, dtype):
+    if backend == "triton" and not GPU and case == op.cases.get("width 64") and dtype != torch.float16:
+        pytest.skip("the interpreter takes seconds on this case, and the others cover this dtype")
     assert disagreements(op, op.arguments(Draw(dtype, device), *case), backend, dtype) == {}
 
 
@@ -64,6 +66,8 @@ def test_equals_float64_on_the_cpu_arena(op, dtype, monkeypatch):
 def test_both_forms_of_a_block(op, case, form, dtype):
     if form.fused != (dtype == torch.float32) and not GPU:
         pytest.skip("this is the form that `triton` takes above")
+    if case != op.cases["odd"] and not GPU:
+        pytest.skip("the interpreter runs this form's kernels on the other cases above")
     assert disagreements(op, op.arguments(Draw(dtype, device_of("triton")), *case), form, dtype) == {}
 
 

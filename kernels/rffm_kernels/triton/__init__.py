@@ -9,9 +9,10 @@ INTERPRETING: bool = triton.knobs.runtime.interpret
 MAX_HEAD_WIDTH = 128
 
 if INTERPRETING:
-    from rffm_kernels.triton.interpreter import fix_arithmetic
+    from rffm_kernels.triton.interpreter import fix_arithmetic, skip_repeated_work
 
     fix_arithmetic()
+    skip_repeated_work()
 
 
 def describe() -> str:

@@ -4,6 +4,8 @@ As shipped, it truncates casts to bf16, does bf16 arithmetic on the raw bits, an
 bound. This patches private API, so tests/kernels/test_interpreter.py fails loudly where an upgrade moves it.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -50,3 +52,15 @@ def fix_arithmetic() -> None:
     interpreter._patch_lang_tensor = patch_lang_tensor
     # On a GPU, infinities and NaN are values like any other.
     interpreter.GridExecutor.__call__ = np.errstate(all="ignore")(interpreter.GridExecutor.__call__)
+
+
+def skip_repeated_work() -> None:
+    """Patch the language once for each device function, not at every call, and drop checks that nothing reads."""
+    patch_once, builder = functools.cache(interpreter._patch_lang), interpreter.interpreter_builder
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patch_once(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it asserts only when debugging
