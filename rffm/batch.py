@@ -83,9 +83,9 @@ class PatchBatch:
     def to(self, device: torch.device | str) -> "PatchBatch":
         return self._derive(slice(None), lambda tensor: upload(tensor, torch.device(device)))
 
-    def split(self, max_tokens: int | None) -> list["PatchBatch"]:
-        """Return micro-batches of at most `max_tokens` positions."""
-        parts = micro_batches(len(self), PREFIX_LENGTH + self.patches.shape[1], max_tokens)
+    def split(self, max_tokens: int | None, group: int = 1) -> list["PatchBatch"]:
+        """Return micro-batches of at most `max_tokens` positions, in whole groups of rows."""
+        parts = micro_batches(len(self), PREFIX_LENGTH + self.patches.shape[1], max_tokens, group)
         return [self._derive(rows, operator.itemgetter(rows)) for rows in parts] if len(parts) > 1 else [self]
 
     def _derive(self, rows: slice, convert: Callable[[Tensor], Tensor]) -> "PatchBatch":
@@ -152,8 +152,8 @@ class LabelledBatch:
     def to(self, device: torch.device | str) -> "LabelledBatch":
         return self._derive(lambda tensor: upload(tensor, torch.device(device)))
 
-    def split(self, max_tokens: int | None) -> list["LabelledBatch"]:
-        parts = micro_batches(len(self), self.positions, max_tokens)
+    def split(self, max_tokens: int | None, group: int = 1) -> list["LabelledBatch"]:
+        parts = micro_batches(len(self), self.positions, max_tokens, group)
         return [self._derive(operator.itemgetter(rows)) for rows in parts]
 
     def _derive(self, convert: Callable[[Tensor], Tensor]) -> "LabelledBatch":
@@ -163,11 +163,12 @@ class LabelledBatch:
 Batch = PatchBatch | LabelledBatch
 
 
-def micro_batches(examples: int, positions: int, max_tokens: int | None) -> list[slice]:
-    """Return parts of at most `max_tokens` positions, or of one example where that is longer.
+def micro_batches(rows: int, positions: int, max_tokens: int | None, group: int = 1) -> list[slice]:
+    """Return parts of at most `max_tokens` positions, or of one group of rows where that is longer.
 
     Each size compiles a graph of its own, so the parts are equal unless that would take twice as many of them.
     """
-    fewest = math.ceil(examples / max(1, max_tokens // positions)) if max_tokens else 1
-    size = math.ceil(examples / next((n for n in range(fewest, 2 * fewest) if examples % n == 0), fewest))
-    return [slice(first, first + size) for first in range(0, examples, size)]
+    groups = math.ceil(rows / group)
+    fewest = math.ceil(groups / max(1, max_tokens // (group * positions))) if max_tokens else 1
+    size = group * math.ceil(groups / next((n for n in range(fewest, 2 * fewest) if groups % n == 0), fewest))
+    return [slice(first, first + size) for first in range(0, rows, size)]

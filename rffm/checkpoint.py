@@ -7,22 +7,26 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from rffm.config import Config, validate
-from rffm.config.loading import merged
-from rffm.errors import DamagedError, RffmError
+from rffm.config import Config, load_config, validate
+from rffm.config.loading import merged, overridden
+from rffm.config.schema import Description
+from rffm.errors import ConfigError, DamagedError, RffmError
 from rffm.files import atomically
 from rffm.models import CausalPatchModel
-from rffm.objectives import Task, build_task
+from rffm.objectives import Task, build_model, build_task
 
+M = TypeVar("M", bound=nn.Module)
+
+SHIPPED = {path.stem: path for path in (Path(__file__).parent / "weights").glob("*.safetensors")}
 FORMAT_VERSION = 2
 # What format 1 did, for each later setting and card field whose default does otherwise. A resumed run keeps these.
 FORMAT_1: dict[str, Any] = {
@@ -126,7 +130,7 @@ class Checkpoint(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         header, tensors = read_stored(path)
-        if not header.keys() >= {"step", "config", "optimizer"}:
+        if not header.keys() >= {"step", "config"}:
             raise RffmError(f"{path} is an rffm file, but no checkpoint of a pretraining run")
         return cls(header, tensors)
 
@@ -148,6 +152,16 @@ class Checkpoint(NamedTuple):
             module.load_state_dict(weights)
         except RuntimeError as error:
             raise RffmError(f"the checkpoint's weights do not fit the model that it describes: {error}") from error
+
+    def hand_down(self, task: Task, config: Config) -> None:
+        """Give a new run's task the model's weights, and those of the objective's heads that it has too."""
+        if differing := [key for key, x in self.config.model if key != "recompute" and x != getattr(config.model, key)]:
+            settings = ", ".join(f"model.{key}={getattr(self.config.model, key)}" for key in differing)
+            raise ConfigError(f"train.start_from: {config.train.start_from} is another model, with {settings}")
+        self.load_weights(task.model, "task.model.")
+        for name, own in task.state_dict().items():
+            if (stored := self.tensors.get(f"task.{name}")) is not None and stored.shape == own.shape:
+                own.copy_(stored)
 
     def optimizer_state(self) -> dict[str, Any]:
         """With the checkpoint's own tensors, which may be mapped from its file."""
@@ -186,9 +200,15 @@ def intact(paths: list[Path], damaged: Callable[[Path, DamagedError], None] = wa
             damaged(path, error)
 
 
+def locate(path: str | Path) -> Path:
+    """Return the path, or the weights that come with rffm under that name if it is no file and holds no run."""
+    own = Path(path)
+    return own if own.is_file() or (own / "checkpoints").exists() else SHIPPED.get(str(path), own)
+
+
 def open_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint, or the newest intact one in a run's folder. Its `.config` has the run's settings."""
-    if not (path := Path(path)).is_dir():
+    if not (path := locate(path)).is_dir():
         return Checkpoint.read(path)
     paths = checkpoints(path) or (checkpoints(path.parent) if path.name == "checkpoints" else [])
     if (newest := next(intact(paths), None)) is None:
@@ -198,13 +218,42 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
 
 def load_pretrained(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> CausalPatchModel:
     """The model, in eval mode, from a checkpoint or from the newest intact one in a run's folder."""
-    return load_task(path, device, backend).model
+    return _load(build_model, "task.model.", path, device, backend)
 
 
 def load_task(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> Task:
-    """The same with its objective, which holds the prediction head."""
+    """The same with its objective, which holds the prediction head and must be registered."""
+    return _load(build_task, "task.", path, device, backend)
+
+
+def _load(build: Callable[..., M], prefix: str, path: str | Path | Checkpoint, device: str, backend: str) -> M:
     checkpoint = path if isinstance(path, Checkpoint) else open_checkpoint(path)
     config = validate(checkpoint.header["config"] | {"device": str(device), "backend": backend})
-    task = build_task(config, initialize=False)
-    checkpoint.load_weights(task)
-    return task.eval()
+    checkpoint.load_weights(module := build(config, initialize=False), prefix)
+    return module.eval()
+
+
+def continued_config(parent: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """Return the settings of a new run from `parent`'s weights: `mini`'s schedule, and else the parent's own."""
+    settings = _portable(open_checkpoint(parent).config)
+    for key in "modulations", "channel", "replace_metadata", "split", "skip":  # they go with the parent's data
+        del settings["data"][key]
+    return validate(overridden(settings | {"train": load_config("mini").train.model_dump()}, overrides))
+
+
+def export_weights(run: str | Path, out: str | Path, half: bool = False) -> None:
+    """Write a run's weights and settings, without its optimizer's state or anything that names its recordings."""
+    checkpoint = open_checkpoint(run)
+    weights = {name: x for name, x in checkpoint.tensors.items() if name.startswith("task.")}
+    if half:
+        weights = {name: x.half() if x.is_floating_point() else x for name, x in weights.items()}
+        if overflowed := [name for name, x in weights.items() if not x.isfinite().all()]:
+            raise RffmError(f"{overflowed[0]} does not fit float16, so export it without --half")
+    write_stored(out, weights, {"step": checkpoint.step, "config": _portable(checkpoint.config)})
+
+
+def _portable(config: Config) -> dict[str, Any]:
+    """Return the settings without those that are about the user's machine, files or receiver."""
+    machine = {"device": True, "precision": True, "backend": True, "compile": True}
+    own = {"data": {"paths", "sources", *Description.model_fields}, "train": {"start_from"}}
+    return config.model_dump(exclude={**machine, **own})

@@ -17,6 +17,7 @@ from rffm.checkpoint import (
     Checkpoint,
     is_stored,
     load_pretrained,
+    locate,
     open_checkpoint,
     read_header,
     read_stored,
@@ -169,7 +170,7 @@ def load_model(
 ) -> Classifier | Embedder:
     """Return whichever the path holds. A run or a checkpoint gives an embedder."""
     machine = validate({"device": str(device), "backend": backend, "precision": precision})
-    header, tensors = open_checkpoint(path) if Path(path).is_dir() else read_stored(path)
+    header, tensors = open_checkpoint(path) if locate(path).is_dir() else read_stored(locate(path))
     model: Classifier | Embedder
     if "classifier" in header:
         model = _classifier(path, header["classifier"], tensors, backend).to(Runtime.of(machine).device)

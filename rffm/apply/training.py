@@ -148,7 +148,7 @@ def _build(start: Start, card: Card, config: ClassifierConfig) -> Classifier:
         torch.default_generator.manual_seed(config.seed)
         classifier = Classifier(card, config.backend)
     classifier.precision = config.precision
-    if isinstance(start, Checkpoint):
+    if isinstance(start, Checkpoint) and config.model.pretrained:
         start.load_weights(classifier.front.get_submodule("model"), "task.model.")
     if config.model.freeze:
         classifier.freeze()

@@ -31,23 +31,32 @@ def pretrain(
         list[Path] | None,
         typer.Argument(metavar="DATA", help="Recordings, folders or globs. With none, signals are generated."),
     ] = None,
-    config: ConfigOption = "mini",
+    config: ConfigOption = None,
+    start_from: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Start from its weights, and without --config from its settings."),
+    ] = None,
     overrides: Overrides = None,
     plugins: Plugins = None,
     allow: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="Resume although this setting, or `data`, has changed.")
     ] = None,
 ) -> None:
-    """Train a model to predict the next I/Q patch."""
+    """Pretrain a model on recordings without labels. By default it is mini, from random weights."""
     from rffm.config import load_config
 
     with on_all_ranks():
-        settings = load_config(config, overrides or [])
+        if start_from and not config:
+            from rffm.checkpoint import continued_config
+
+            settings = continued_config(start_from, overrides or [])
+        else:
+            settings = load_config(config or "mini", overrides or [])
         run_plugins(plugins)
 
         from rffm.pretrain import pretrain
 
-        pretrain(settings, out, data or [], allow=allow or [])
+        pretrain(settings, out, data or [], allow=allow or [], start_from=start_from)
 
 
 @app.command()
@@ -56,7 +65,7 @@ def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
     from rffm.cli.doctor import examine
     from rffm.config import load_config
 
-    raise typer.Exit(0 if examine(load_config(config, overrides or [])) else 1)
+    raise typer.Exit(0 if examine(load_config(config or "small", overrides or [])) else 1)
 
 
 for command in report, replay, finetune, train_classifier, evaluate, predict, embed, export, inspect, synth:

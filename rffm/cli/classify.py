@@ -28,12 +28,12 @@ Settings for --set, with their defaults:
   data.window=auto  data.batch_size=auto  data.validation_share=0.1
   data.labels=auto  data.remove_carrier=auto  data.roll=true  data.augment.*
   optimizer.learning_rate=auto  optimizer.weight_decay=0.05  optimizer.clip_norm=1
-  model.freeze=false  task=classification  seed=0
+  model.freeze=false  model.pretrained=true  task=classification  seed=0
   device=auto  precision=auto  backend=auto  compile=auto"""
 
 
 def finetune(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A pretraining run, or one of its checkpoints.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint, or mini, which comes with rffm.")],
     labelled: Labelled,
     out: NewModel,
     datatype: Datatype = None,

@@ -11,7 +11,10 @@ from typing import Annotated
 
 import typer
 
-ConfigOption = Annotated[str, typer.Option(metavar="PRESET_OR_YAML", help="tiny, mini, small, base or a file.")]
+ConfigOption = Annotated[
+    str | None,
+    typer.Option(metavar="PRESET_OR_YAML", help="tiny, mini[-contrastive], small[-contrastive], base or a file."),
+]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.steps=100.")
 ]

@@ -28,7 +28,7 @@ Window = Annotated[
     int | None, typer.Option(min=1, max=2**20, metavar="SAMPLES", help="For vectors; by default as in training.")
 ]
 Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; by default beside the model.")]
-Format = Literal["onnx", "transformers"]
+Format = Literal["onnx", "transformers", "weights"]
 
 
 def predict(
@@ -88,17 +88,26 @@ def embed(
 def export(
     model: Annotated[Path, typer.Argument(metavar="MODEL_OR_RUN", help="A classifier, a run or a checkpoint.")],
     out: Annotated[Path | None, typer.Option(metavar="PATH", help="A new name; by default beside the model.")] = None,
-    form: Annotated[Format, typer.Option("--format", help="transformers takes the backbone alone.")] = "onnx",
+    form: Annotated[
+        Format, typer.Option("--format", help="transformers takes the backbone alone. weights is a RUN to share.")
+    ] = "onnx",
+    half: Annotated[bool, typer.Option("--half", help="Store the weights format in float16.")] = False,
     encoder: Annotated[bool, typer.Option("--encoder", help="Vectors, and not logits, from a classifier.")] = False,
     window: Window = None,
     plugins: Plugins = None,
 ) -> None:
-    """Write a model as ONNX, or a backbone for transformers."""
+    """Write a model as ONNX, a backbone for transformers, or a run's weights alone."""
     from rffm.apply import Classifier, Embedder, export_onnx, export_transformers, load_embedder
     from rffm.apply.classifier import load_model
-    from rffm.apply.outputs import beside
+    from rffm.apply.outputs import beside, claim_file
+    from rffm.checkpoint import export_weights
 
     run_plugins(plugins)
+    if (encoder or window) if form == "weights" else half:
+        raise RffmError("--half is for --format weights, and --encoder and --window are for the other formats")
+    if form == "weights":
+        export_weights(model, out := claim_file(out or beside(model, "-weights", ".safetensors")), half)
+        return print(f"wrote {out}")
     loaded = load_embedder(model, device="cpu") if encoder else load_model(model, "cpu")
     if window and isinstance(loaded, Classifier):
         raise RffmError("a classifier keeps the window that it was trained on. --window is for a run, or --encoder")

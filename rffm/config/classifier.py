@@ -12,6 +12,7 @@ from rffm.config.schema import Auto, Count, Datatype, Machine, Number, Positive,
 
 class ClassifierModelConfig(Section):
     freeze: bool = False
+    pretrained: bool = True
 
 
 class ClassifierOptimizerConfig(Section):

@@ -65,6 +65,9 @@ class Impairments(BaseModel):
     snr_db: Annotated[Range, _within(-100, 200)] = Field(
         default=None, description="The example's mean power over that of added white noise in the whole band, in dB."
     )
+    adc_headroom_db: Annotated[Range, _within(-60, 40)] = Field(
+        default=None, description="An 8-bit ADC: its full scale over the example's peak, in dB. Below 0 it clips."
+    )
 
     def __bool__(self) -> bool:
         return any(ends is not None for _, ends in self)

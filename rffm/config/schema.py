@@ -35,7 +35,7 @@ class Component(Section):
     """A section that picks from a registry."""
 
     name: str
-    options: dict[str, Any] = {}  # for entries that users register; ours take none
+    options: dict[str, Any] = {}  # whatever the entry takes
 
     def refuse(self, section: str, *keys: str) -> None:
         """For an entry that has no use for these keys, and would otherwise ignore them in silence."""
@@ -67,6 +67,7 @@ class ModelConfig(Component):
 
 class ObjectiveConfig(Component):
     name: str = "next_patch_prediction"
+    group: Annotated[Count, Field(ge=2)] | None = None  # with it, a batch has two views of each example
 
 
 class OptimizerConfig(Component):
@@ -111,6 +112,7 @@ class DataConfig(Description):
     remove_dc: bool = True
     augment: Impairments = Impairments()
     modulations: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    pulse_fraction: Share = 0.0
     channel: Impairments = CHANNEL
 
     @field_validator("channel", mode="before")
@@ -120,6 +122,7 @@ class DataConfig(Description):
 
 
 class TrainConfig(Section):
+    start_from: FilePath | None = None
     steps: Count = 1000
     warmup_steps: Whole = 50
     decay_share: Share = 0.2
@@ -151,8 +154,18 @@ class Config(Machine):
 
     @property
     def window(self) -> int:
-        """The samples in an example."""
+        """The samples in a row of a batch."""
         return self.data.patches * self.model.patch_size
+
+    @property
+    def views(self) -> int:
+        """The rows that each example has in a batch."""
+        return 2 if self.objective.group else 1
+
+    @property
+    def group_rows(self) -> int:
+        """The consecutive rows that a rank or a micro-batch takes together."""
+        return self.views * (self.objective.group or 1)
 
     def with_data(self, **changes: Any) -> Self:
         """A copy with other settings of `data`, which are not validated."""

@@ -20,10 +20,12 @@ from rffm.config.schema import Description
 from rffm.data.corpus import NOTHING_TO_LEARN, open_corpus
 from rffm.data.prepare import scaled_batch
 from rffm.data.segments import Segments
-from rffm.data.sources import DRAWS, Generated, Recorded, Windows, seeds_of
+from rffm.data.sources import DRAWS, Generated, Recorded, Windows, seeds_of, view_seeds
 from rffm.data.split import split_segments
 from rffm.errors import ConfigError, RecordingError, RffmError, listed
 from rffm.recordings import Recording
+from rffm.transfers import upload
+from rffm_kernels import dc_offset
 
 CPU = torch.device("cpu")
 READS_AHEAD = 2
@@ -65,8 +67,8 @@ class Batches:
                 yield from finish()
 
     def origins(self, step: int) -> list[dict[str, Any]]:
-        """For each example of a step, its file and first sample, or the seed that generates it."""
-        return self.source.origins(self._draws(step)[:, -DRAWS:])
+        """For each row of a step's batch, its example's file and first sample, or the seed that generates it."""
+        return self.source.origins(self._draws(step)[:, -DRAWS:].repeat(self.config.views, 0))
 
     def _draws(self, step: int) -> np.ndarray:
         if step < 0:
@@ -84,10 +86,24 @@ class Batches:
 
     def _finish(self, windows: Windows, seeds: Tensor, device: torch.device) -> PatchBatch:
         pairs, data, lengths = self.source.pairs(windows, device), self.config.data, windows.lengths
-        if self.training and data.augment:
+        if self.config.views > 1:
+            pairs, lengths = self._views(pairs.float(), lengths, seeds)
+        elif self.training and data.augment:
             pairs = signals.impair(pairs.float().mT, seeds, data.augment, torch.from_numpy(lengths)).mT
-        size, backend = self.config.model.patch_size, self.config.backend
-        return scaled_batch(pairs, size, lengths, windows.metadata, data.remove_carrier, data.remove_dc, backend)
+        size, metadata = self.config.model.patch_size, windows.metadata.repeat(self.config.views, 0)
+        return scaled_batch(pairs, size, lengths, metadata, data.remove_carrier, data.remove_dc, self.config.backend)
+
+    def _views(self, pairs: Tensor, lengths: np.ndarray, seeds: Tensor) -> tuple[Tensor, np.ndarray]:
+        """Return each window's halves as two rows, impaired in validation too, and their lengths."""
+        config, counts = self.config, upload(torch.from_numpy(lengths), pairs.device)
+        if config.data.remove_dc:  # or a carrier offset would turn it into a tone that both views share
+            patches = pairs.reshape(len(pairs), -1, 2 * config.model.patch_size)
+            pairs = pairs - dc_offset(patches, counts, config.backend)[:, None]
+        time = torch.arange(pairs.shape[1] // 2, device=pairs.device)
+        second = pairs.take_along_dim((time + counts[:, None] // 2)[..., None], 1)
+        halves, lengths = torch.stack([pairs[:, : len(time)], second], 1).flatten(0, 1), (lengths // 2).repeat(2)
+        seeds, counts = view_seeds(seeds, 2), torch.from_numpy(lengths)
+        return signals.impair(halves.mT, seeds, config.data.augment, counts, causal=False).mT, lengths
 
 
 def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:
@@ -116,7 +132,7 @@ def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Bat
 
 
 def _split(corpus: dict[Recording, SourceConfig], config: Config) -> tuple[Batches, Batches | None]:
-    patch_size, numbers = config.model.patch_size, dict[SourceConfig, int]()
+    patch_size, numbers = config.views * config.model.patch_size, dict[SourceConfig, int]()
 
     def with_targets(segments: Segments) -> Segments:
         return segments[segments.length > patch_size]

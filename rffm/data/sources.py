@@ -20,6 +20,7 @@ from torch import Tensor
 from rffm import signals
 from rffm.batch import PREFIX_LENGTH
 from rffm.config import Config, SourceConfig
+from rffm.config.impairments import Impairments
 from rffm.data.contents import stretches
 from rffm.data.reading import read_into
 from rffm.data.segments import Segments, scrambled
@@ -28,6 +29,7 @@ from rffm.errors import ConfigError, RecordingError
 from rffm.recordings import Recording, RecordingWarning, short_names
 from rffm.runtime import Runtime
 from rffm.signals.modulations import DISTINCT
+from rffm.transfers import upload
 from rffm_kernels.torch_internals import compile_error
 
 DRAWS = 3
@@ -48,6 +50,10 @@ def seeds_of(draws: np.ndarray) -> Tensor:
     return torch.from_numpy((draws * 2**53).astype(np.int64))
 
 
+def view_seeds(seeds: Tensor, views: int) -> Tensor:
+    return (views * seeds[:, None] + torch.arange(views)).flatten()
+
+
 class Recorded:
     """Random windows of recordings, in which all samples of one weight are about equally likely.
 
@@ -57,8 +63,8 @@ class Recorded:
     """
 
     def __init__(self, segments: Segments, sources: Mapping[Recording, SourceConfig], config: Config) -> None:
-        self.segments, self._sources, patch_size = segments, sources, config.model.patch_size
-        self.size = min(config.window, -(-int(segments.length.max()) // patch_size) * patch_size)
+        self.segments, self._sources, patch_size = segments, sources, config.views * config.model.patch_size
+        self.size = min(config.views * config.window, -(-int(segments.length.max()) // patch_size) * patch_size)
         continues = segments.each(lambda x: x.examples is not None) & (np.diff(segments.source, prepend=-1) == 0)
         self._firsts = np.flatnonzero(~continues)
         self._counts, runs = np.diff(self._firsts, append=len(segments)), segments[self._firsts]
@@ -196,13 +202,15 @@ class Generated:
     """Modulated signals without end. They have no sample rate or frequency."""
 
     def __init__(self, config: Config) -> None:
-        self.size, self.channel, self._config = config.window, config.data.channel, config
+        self.size, self.channel, self._config = config.views * config.window, config.data.channel, config
         self.modulations, self._compiles = config.data.modulations or DISTINCT, True
         if unknown := [name for name in self.modulations if name not in signals.MODULATIONS]:
             raise ConfigError(f"data.modulations: {unknown[0]!r} is none of {', '.join(signals.MODULATIONS)}")
 
     def __str__(self) -> str:
-        return f"generated signals of {len(self.modulations)} modulation{'s' * (len(self.modulations) != 1)}"
+        text = f"generated signals of {len(self.modulations)} modulation{'s' * (len(self.modulations) != 1)}"
+        pulses = self._config.data.pulse_fraction
+        return f"{text}; {pulses:.0%} are pulse-keyed transmitters instead" if pulses else text
 
     def contents(self) -> list[tuple[str, str]]:
         return []  # the settings say it all
@@ -217,6 +225,8 @@ class Generated:
 
     def pairs(self, windows: Windows, device: torch.device) -> Tensor:
         """Generate the samples on the device. On a GPU they are compiled if the step is, to save launches."""
+        if self._config.views > 1 or self._config.data.pulse_fraction:
+            return self._mixed(windows.payload, device)
         generate = partial(signals.generate, windows.payload, self.size, self.modulations, self.channel, device)
         if self._compiles and device.type == "cuda" and Runtime.of(self._config, device).compile:
             try:
@@ -225,3 +235,15 @@ class Generated:
                 logging.getLogger("rffm").warning("Generating uncompiled, after %s", str(error).strip().splitlines()[0])
                 self._compiles = False
         return torch.view_as_real(generate().samples)
+
+    def _mixed(self, seeds: Tensor, device: torch.device) -> Tensor:
+        """Send pulses for some seeds and modulations for the rest, and give each view a channel of its own."""
+        sent, views = torch.empty(len(seeds), 2, self.size, device=device), self._config.views
+        pulsed = seeds < self._config.data.pulse_fraction * 2**53
+        if len(rows := pulsed.nonzero()[:, 0]):
+            sent[upload(rows, device)] = signals.generate_pulses(upload(seeds[rows], device), self.size)
+        if len(rows := (~pulsed).nonzero()[:, 0]):
+            modulated = signals.generate(seeds[rows], self.size, self.modulations, Impairments(), device)
+            sent[upload(rows, device)] = torch.view_as_real(modulated.samples).mT
+        parts = sent.unflatten(2, (views, -1)).transpose(1, 2).flatten(0, 1)
+        return signals.impair(parts, view_seeds(seeds, views), self.channel, causal=False).mT.reshape(len(seeds), -1, 2)

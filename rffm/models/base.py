@@ -78,6 +78,16 @@ def causal_mask(mask: Tensor) -> Tensor:
     return ((mask[:, None] & (key < key[:, None])) | (key == key[:, None]))[:, None]
 
 
+def pooled(states: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Return embeddings, (B, 2D): the mean and the standard deviation of (B, N, D) states over the valid patches."""
+
+    def average(x: Tensor) -> Tensor:
+        return x.mean(1) if mask is None else (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)
+
+    mean = average(states)
+    return torch.cat([mean, (average((states - mean[:, None]).square()) + 1e-6).sqrt()], dim=1)
+
+
 def log_scale(hertz: Tensor) -> Tensor:
     """1 kHz is -1, 1 MHz is 0 and 1 GHz is 1. 0 Hz is a value, and so is an offset below it."""
     return (hertz.sign() * (1 + hertz.double().abs()).log10() - 6) / 3

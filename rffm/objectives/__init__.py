@@ -1,7 +1,7 @@
 """Objectives turn a model's hidden states into a loss."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,12 +10,24 @@ from torch.overrides import TorchFunctionMode
 from rffm.config import Config, registered
 from rffm.models import MODELS, CausalPatchModel, Qwen3CausalIQ
 from rffm.objectives.base import Task, TaskOutput
+from rffm.objectives.contrastive import ContrastiveTask
 from rffm.objectives.next_patch import NextPatchPredictionTask
 from rffm.runtime import Runtime
 
-__all__ = ["OBJECTIVES", "NextPatchPredictionTask", "Task", "TaskOutput", "build_task"]
+__all__ = [
+    "OBJECTIVES",
+    "ContrastiveTask",
+    "NextPatchPredictionTask",
+    "Task",
+    "TaskOutput",
+    "build_model",
+    "build_task",
+]
 
-OBJECTIVES: dict[str, Callable[[CausalPatchModel, Config], Task]] = {"next_patch_prediction": NextPatchPredictionTask}
+OBJECTIVES: dict[str, Callable[[CausalPatchModel, Config], Task]] = {
+    "next_patch_prediction": NextPatchPredictionTask,
+    "contrastive": ContrastiveTask,
+}
 
 
 def build_task(config: Config, initialize: bool = True) -> Task:
@@ -25,11 +37,23 @@ def build_task(config: Config, initialize: bool = True) -> Task:
     """
     model = registered(MODELS, config.model.name, "model.name")
     objective = registered(OBJECTIVES, config.objective.name, "objective.name")
-    device = Runtime.of(config).device
-    ours = model is Qwen3CausalIQ and objective is NextPatchPredictionTask  # others may draw what they do not store
-    with torch.random.fork_rng(devices=[]), _NoDraws() if ours and not initialize else contextlib.nullcontext():
+    ours = objective in (NextPatchPredictionTask, ContrastiveTask)
+    with _drawing(config, initialize or not ours):
+        return objective(model(config), config).to(Runtime.of(config).device)
+
+
+def build_model(config: Config, initialize: bool = True) -> CausalPatchModel:
+    """The same model without its objective, which need not be registered."""
+    with _drawing(config, initialize):
+        return registered(MODELS, config.model.name, "model.name")(config).to(Runtime.of(config).device)
+
+
+@contextlib.contextmanager
+def _drawing(config: Config, initialize: bool) -> Iterator[None]:
+    skip = not initialize and MODELS.get(config.model.name) is Qwen3CausalIQ  # others may draw what they do not store
+    with torch.random.fork_rng(devices=[]), _NoDraws() if skip else contextlib.nullcontext():
         torch.default_generator.manual_seed(config.seed)
-        return objective(model(config), config).to(device)
+        yield
 
 
 class _NoDraws(TorchFunctionMode):

@@ -38,8 +38,9 @@ def plan_memory(task: nn.Module, runtime: Runtime, ranks: int = 1) -> MemoryPlan
         return MemoryPlan(fitting if asked == "auto" else asked, recompute, False)
 
     card = torch.cuda.get_device_properties(runtime.device)
-    example = PREFIX_LENGTH + config.data.patches
-    batch = example * math.ceil(config.data.batch_size / ranks)
+    rows = config.views * config.data.batch_size
+    example = (PREFIX_LENGTH + config.data.patches) * min(config.group_rows, rows)  # the least that can be split off
+    batch = example * math.ceil(rows / config.group_rows / ranks)
 
     def tokens_that_fit(recompute: bool, spare_memory: bool) -> int:
         fixed, per_token = _bytes_on_gpu(task, runtime, recompute, spare_memory)

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -101,9 +101,7 @@ class Step:
             raise RffmError("every parameter is frozen, so there is nothing to train")
         if batch is None and not self.peers:
             raise RffmError("a step needs a batch")
-        parts: list[Batch] = (
-            [part.to(self.runtime.device) for part in batch.split(self.micro_batch_tokens)] if batch else []
-        )
+        parts = [part.to(self.runtime.device) for part in self.micro_batches(batch)]
         settings = settings_of(self.optimizer, buffers.parameters)
         try:
             with torch.enable_grad():
@@ -118,6 +116,9 @@ class Step:
             report = self._unfused_update(buffers, report)
         mark_stepped(self.optimizer)
         return PendingStep(report)
+
+    def micro_batches(self, batch: Batch | None) -> Sequence[Batch]:
+        return batch.split(self.micro_batch_tokens, self.runtime.config.group_rows) if batch else []
 
     def _prepare(self) -> Buffers:
         named = dict(self.task.named_parameters())

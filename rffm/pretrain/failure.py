@@ -59,7 +59,7 @@ def replay(
         folder = _find(Path(path))
         facts, tensors = read_stored(folder / BATCH)
         config, step = with_paths(read_settings(folder, overrides), data), facts["step"]
-        trainer, batch = Trainer(config, ranks), _rows(tensors, ranks)
+        trainer, batch = Trainer(config, ranks), _rows(tensors, ranks, config.group_rows)
         earlier = [x for x in checkpoints(folder.resolve().parents[1]) if step_of(x) < step]
         trainer.start_from(next(intact(earlier), None) if ranks.rank == 0 else None)
         start, wanted = trainer.done, NonFiniteError(facts["stage"], facts["tensor"])
@@ -89,8 +89,8 @@ def _catch_up(trainer: Trainer, step: int, digest: str, quiet: bool) -> None:
             display.show(number, f"loss {trainer.advance(batch).loss:.4f}")
 
 
-def _rows(tensors: dict[str, torch.Tensor], ranks: Ranks) -> PatchBatch | None:
-    rows = ranks.share_of(len(tensors["patches"]))
+def _rows(tensors: dict[str, torch.Tensor], ranks: Ranks, group: int) -> PatchBatch | None:
+    rows = ranks.share_of(len(tensors["patches"]), group)
     metadata, metadata_mask, patches, element_mask = (tensors[name][rows] for name in TENSORS)
     return PatchBatch(metadata, metadata_mask, patches, element_mask) if len(patches) else None
 

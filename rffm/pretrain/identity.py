@@ -39,7 +39,8 @@ class Data(NamedTuple):
 
     def validation_set(self, config: Config) -> int:
         """Return a number that two validations share if they have the same windows, so that their losses compare."""
-        data = config.data.model_dump(mode="json", exclude={"paths", "sources", "augment", "metadata_dropout"})
+        unseen = {"paths", "sources", "metadata_dropout", *(["augment"] if config.views == 1 else [])}
+        data = config.data.model_dump(mode="json", exclude=unseen)
         facts = self.digest, config.seed, config.train.validation_batches, data
         return zlib.crc32(json.dumps(facts, sort_keys=True).encode())
 

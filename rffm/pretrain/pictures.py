@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from rffm.checkpoint import checkpoints, load_task, open_checkpoint
@@ -13,9 +14,9 @@ from rffm.files import atomically
 from rffm.objectives import NextPatchPredictionTask
 from rffm.objectives.linear import normalized
 from rffm.pretrain.identity import Data
-from rffm.pretrain.metrics import read_metrics
+from rffm.pretrain.metrics import METRICS, read_metrics
 from rffm.recordings import short_names
-from rffm.report.curves import curves_of, draw_curves, draw_predictions
+from rffm.report.curves import curves_of, draw_curves, draw_predictions, draw_runs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,13 +24,20 @@ if TYPE_CHECKING:
 DRAWN_FROM, SHOWN, SHOWN_SAMPLES = 16, 4, 128
 
 
-def draw_report(run: Path, out: Path, data: Sequence[str | Path] = ()) -> Iterator[Path]:
-    """Write each picture, and yield its path. `data` says where the recordings are, if they have moved."""
+def draw_report(run: Path, out: Path, more: Sequence[str | Path] = ()) -> Iterator[Path]:
+    """Write each picture, and yield its path. `more` is other runs to compare with, or recordings that have moved."""
+    if any((Path(path) / METRICS).exists() for path in more):
+        yield _save(draw_runs({str(path): _curves(Path(path)) for path in (run, *more)}), out / "runs.png")
+        return
+    yield _save(draw_curves(_curves(run), str(run)), out / "curves.png")
+    if checkpoints(run) and (figure := _predictions(run, more)):
+        yield _save(figure, out / "predictions.png")
+
+
+def _curves(run: Path) -> dict[str, np.ndarray]:
     if not (curves := curves_of(read_metrics(run))):
         raise RffmError(f"{run} has not taken a step yet")
-    yield _save(draw_curves(curves, str(run)), out / "curves.png")
-    if checkpoints(run) and (figure := _predictions(run, data)):
-        yield _save(figure, out / "predictions.png")
+    return curves
 
 
 @torch.no_grad()
@@ -44,7 +52,7 @@ def _predictions(run: Path, data: Sequence[str | Path]) -> "Figure | None":
         raise RecordingError(f"{error}\nThe predictions need the recordings: give their place after the run") from error
     source = held_out or training
     batch = source.at(0, examples=slice(DRAWN_FROM))
-    predicted = torch.cat([task(part).outputs["predictions"] for part in batch.split(1)])
+    predicted = torch.cat([task(part).outputs["predictions"] for part in batch.split(1, checkpoint.config.views)])
     targets, counted = task.targets(batch)
     true, predicted = (x.masked_fill(~counted, torch.nan) for x in (normalized(targets, counted), predicted))
     losses = (true - predicted).square().nanmean((1, 2))

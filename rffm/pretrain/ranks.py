@@ -34,9 +34,10 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if group else (0, 1)
         self._gloo, self._agreed, self._lost = group, False, False
 
-    def share_of(self, examples: int) -> slice:
-        """This rank's examples of a batch, which may be none."""
-        return slice(*(-(-rank * examples // self.size) for rank in (self.rank, self.rank + 1)))
+    def share_of(self, examples: int, group: int = 1) -> slice:
+        """Return this rank's examples of a batch, in whole groups. There may be none."""
+        groups = -(-examples // group)
+        return slice(*(min(examples, -(-rank * groups // self.size) * group) for rank in (self.rank, self.rank + 1)))
 
     def take_gpu(self, config: Config) -> None:
         if self.size == 1 or "cpu" in (config.device, config.backend) or not torch.cuda.is_available():

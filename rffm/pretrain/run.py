@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rffm.checkpoint import checkpoint_path
+from rffm.checkpoint import checkpoint_path, locate
 from rffm.config import Config
 from rffm.data import open_data, with_paths
 from rffm.display import Display
-from rffm.errors import Interrupted, LostRankError, NonFiniteError, RecordingError
+from rffm.errors import ConfigError, Interrupted, LostRankError, NonFiniteError, RecordingError
 from rffm.objectives import Task
 from rffm.pretrain.checkpoints import CheckpointManager, saves_at
 from rffm.pretrain.failure import leave_artifact
@@ -40,14 +40,17 @@ def pretrain(
     data: Sequence[str | Path] | str | Path = (),
     quiet: bool = False,
     allow: Collection[str] = (),
+    start_from: str | Path | None = None,
 ) -> Outcome:
     """Train on the files and folders of `data`, or else on generated signals, and keep the run in `out`.
 
     If `out` holds this run already, resume it. `allow` names the settings that may differ from that run's.
+    A new run takes its first weights from `start_from`, another run or checkpoint, if that is given.
     """
     config = with_paths(config, [data] if isinstance(data, str | Path) else data)  # so that the run records them
     ranks, path = join_ranks(), Path(out)
     with ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
+        config = _with_parent(config, start_from or config.train.start_from, path)
         if ranks.rank == 0:
             refuse_if_live(path)
         config = config.with_data(**ranks.gather(inherited_settings(path, config) if ranks.rank == 0 else {})[0])
@@ -58,6 +61,7 @@ def pretrain(
             "training": training.source,
             "validation": held_out.source if held_out else "none: its share is 0, or the data is too short",
         }
+        header |= {"from": config.train.start_from} if config.train.start_from else {}
         run = Run(trainer, training, identity, path, quiet, held_out and Validator(trainer, training, held_out))
         try:
             validation, best = run.complete(header, [allow] if isinstance(allow, str) else allow)
@@ -65,6 +69,16 @@ def pretrain(
             leave_artifact(path, error, trainer, training, identity)
             raise
     return Outcome(trainer.task, checkpoint_path(path, config.train.steps), validation, best)
+
+
+def _with_parent(config: Config, parent: str | Path | None, out: Path) -> Config:
+    """Return the settings with `train.start_from`: an absolute path, or the name of weights that come with rffm."""
+    if parent is None:
+        return config
+    if Path(parent).resolve().is_relative_to(out.resolve()):
+        raise ConfigError(f"train.start_from: {parent} is within the new run's folder. Choose another --out")
+    name = str(parent if locate(parent) != Path(parent) else Path(parent).resolve())
+    return config.model_copy(update={"train": config.train.model_copy(update={"start_from": name})})
 
 
 class Run:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rffm.batch import Batch
-from rffm.checkpoint import Checkpoint
+from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import Config, TrainConfig
 from rffm.objectives import build_task
 from rffm.optim import AdamW, StepResult, build_step
@@ -31,7 +31,8 @@ class Trainer:
         ranks.take_gpu(config)
         self.config, self.ranks, self.task = config, ranks, build(config)
         self.step = build_step(self.task, config, ranks if ranks.size > 1 else None)
-        self.device, self.examples = self.step.runtime.device, ranks.share_of(config.data.batch_size)
+        self.device = self.step.runtime.device
+        self.examples = ranks.share_of(config.data.batch_size, config.objective.group or 1)
         self.done = 0  # the steps whose results have been read
         self.batch: Batch | None = None  # this rank's part of the step that was read last, or that failed
         self._queue: deque[tuple[Batch | None, PendingStep]] = deque()
@@ -89,6 +90,8 @@ class Trainer:
 
     def start_from(self, checkpoint: Checkpoint | None) -> None:
         """Load rank 0's checkpoint, or else its initial weights: other processors may have drawn other bits."""
+        if checkpoint is None and self.ranks.rank == 0 and (parent := self.config.train.start_from):
+            open_checkpoint(parent).hand_down(self.task, self.config)
         if self.ranks.size > 1:
             checkpoint = self.ranks.from_first((checkpoint or self.snapshot()) if self.ranks.rank == 0 else None)
         if checkpoint is None:

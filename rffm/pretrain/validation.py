@@ -68,7 +68,7 @@ class Validator:
         trainer, step = self._trainer, self._trainer.step
         sums: dict[str, Tensor | float] = defaultdict(float)
         for full in trainer.batches(self._held_out, range(trainer.config.train.validation_batches)):
-            for batch in full.split(step.micro_batch_tokens) if full else ():
+            for batch in step.micro_batches(full):
                 with step.runtime.autocast():
                     output = trainer.task(batch)
                 sums["terms"] += output.terms

@@ -74,6 +74,26 @@ def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
     return figure
 
 
+def draw_runs(runs: Mapping[str, Mapping[str, np.ndarray]]) -> "Figure":
+    """Return a panel for each curve, with a line for each of the named runs."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    panels = {key: f"{style['label']} loss" for key, style in LOSSES.items()} | SMALL
+    axes = figure.subplot_mosaic([[key for key in LOSSES for _ in SMALL], [key for key in SMALL for _ in LOSSES]])
+    styles = [{"color": f"C{i}", "linestyle": ("-", "--", ":")[i // 10 % 3]} for i in range(len(runs))]
+    for key, label in panels.items():
+        for curves, style in zip(runs.values(), styles, strict=True):
+            _plot(axes[key], curves.get(key, np.empty((2, 0))), marker=".", linewidth=1, **style)
+        axes[key].set(xlabel="Step", ylabel=label)
+        axes[key].grid(alpha=0.3)
+    legend = figure.legend([Line2D([], [], **style) for style in styles], runs, loc="outside upper center", ncols=3)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
 def _plot(axes: "Axes", points: np.ndarray, **style: Any) -> None:
     """Many points become the medians of stretches, in a band from their least to their most."""
     steps, values = points

@@ -1,4 +1,4 @@
-"""The impairments, in the order that a signal meets them: clock, fading, carrier, I/Q imbalance, noise."""
+"""The impairments, in the order that a signal meets them: clock, fading, carrier, I/Q imbalance, noise, ADC."""
 
 import math
 
@@ -85,7 +85,15 @@ def receive(
             power = energy(planes * valid) / valid.sum(1, keepdim=True).clamp_min(1)
         noise_rms = (power / _ratio(drawn["snr_db"])).sqrt().float()
         planes = normal(keys, Stream.NOISE, samples).mul_(noise_rms).add_(planes)
+    if "adc_headroom_db" in drawn:
+        planes = _digitize(planes, drawn["adc_headroom_db"])
     return planes
+
+
+def _digitize(planes: Tensor, headroom_db: Tensor) -> Tensor:
+    """Round I and Q to the 256 levels of an 8-bit ADC, and clip them at its full scale."""
+    step = (planes.abs().amax((0, 2))[:, None] * _ratio(headroom_db / 2).float() / 128).clamp_min(1e-30)
+    return (planes / step).floor().clamp(-128, 127).add(0.5) * step
 
 
 def _ratio(decibels: Tensor) -> Tensor:

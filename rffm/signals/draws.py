@@ -31,6 +31,7 @@ class Stream(enum.IntEnum):
     PATHS = enum.auto()
     PHASE_NOISE = enum.auto()
     NOISE = enum.auto()
+    PULSES = enum.auto()
 
 
 def _mix_(state: Tensor) -> Tensor:
