@@ -37,7 +37,8 @@ bench: .venv/installed-dev
 
 # It installs nothing, so it also runs where there is no network: on .venv if that exists, and else on $(PYTHON).
 gpu-report:
-	PYTHONPATH=.:kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.report $(SECTIONS) $(if $(RESULTS),--out $(RESULTS))
+	PYTHONPATH=.:kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.report $(SECTIONS) \
+		$(if $(RESULTS),--out $(RESULTS)) $(if $(DATA),--data $(DATA))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

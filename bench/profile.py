@@ -29,7 +29,9 @@ def main(
     with torch.profiler.profile() as profile:
         for _ in range(STEPS):
             call()
-    on_gpu = device.type == "cuda"
+    on_gpu = any(event.device_type == DeviceType.CUDA for event in profile.events())
+    if device.type == "cuda" and not on_gpu:
+        print("CUPTI recorded no kernel, as where profiling needs privileges, so these are the host's times")
     events = [event for event in profile.key_averages() if (event.device_type == DeviceType.CUDA) == on_gpu]
     spent = {
         x.key: ((x.self_device_time_total if on_gpu else x.self_cpu_time_total) / STEPS, x.count / STEPS)
@@ -38,7 +40,8 @@ def main(
     rows = sorted(spent.items(), key=lambda item: -item[1][0])
     for name, (microseconds, calls) in [("total", tuple(map(sum, zip(*spent.values(), strict=True)))), *rows[:25]]:
         print(f"{microseconds:12,.0f} us {calls:6.0f} calls  {name:.80}")
-    save(out, device, {name: {"microseconds": microseconds, "calls": calls} for name, (microseconds, calls) in rows})
+    times = {name: {"microseconds": microseconds, "calls": calls} for name, (microseconds, calls) in rows}
+    save(out, device, {"kernels" if on_gpu else "host": times})
 
 
 if __name__ == "__main__":

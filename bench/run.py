@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated
 from unittest import mock
 
+import torch
 import typer
 
 import rffm
@@ -49,17 +50,22 @@ def throughput(config: rffm.Config, data: list[Path]) -> dict[str, float]:
     step, training = rffm.build_step(rffm.build_task(config), config), open_data(data, config)[0]
     bare, whole, tokens, resumed = [], [], [], 0.0
 
+    def now() -> float:
+        """Return the time once the device has finished: the run has its next step in the queue."""
+        torch.get_device_module(step.runtime.device).synchronize()
+        return time.perf_counter()
+
     def take_turn(done: int) -> None:
         nonlocal resumed
         if done % TURN:
             return
-        whole.append(time.perf_counter() - resumed)
+        whole.append(now() - resumed)
         batches = [training.at(number, step.runtime.device) for number in range(done - TURN + 1, done + 1)]
         tokens.append(sum(batch.valid_tokens for batch in batches))
-        started = time.perf_counter()
+        started = now()
         for batch in batches:
             step(batch)
-        resumed = time.perf_counter()
+        resumed = now()
         bare.append(resumed - started)
 
     run_with(config, data, take_turn)

@@ -25,6 +25,7 @@ def main(
         str | None, typer.Option(metavar="KERNEL[:THREADS]", help="A Triton kernel that breaks the CUDA context.")
     ] = None,
     trace: Annotated[bool, typer.Option(help="Print each Triton launch.")] = False,
+    summary: Annotated[bool, typer.Option(help="Print the counts at the end.")] = True,
     cache: Annotated[Path, typer.Option(envvar="MOCK_CUDA_CACHE")] = ROOT / "build" / "mock-cuda",
 ) -> None:
     """Run Python on a mock GPU, and print its launches, syncs, graphs and memory."""
@@ -44,7 +45,7 @@ def main(
         "FAULT": kernel,
         "FAULT_THREADS": threads,
         "TRACE": int(trace),
-        "SUMMARY": 1,
+        "SUMMARY": int(summary),
     }
     variables = environment(chosen, cache) | {f"MOCK_CUDA_{name}": str(x) for name, x in settings.items() if x}
     os.execve(sys.executable, [sys.executable, "-u", *arguments], variables)
