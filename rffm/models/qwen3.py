@@ -117,14 +117,15 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(sizes.width, EPS)
 
     def forward(self, stream: Stream, sequences: Packed | Padded) -> Stream:
-        if isinstance(sequences, Packed) and self._is_stock():
+        if isinstance(sequences, Packed) and self.can_fuse():
             return self._fused(stream, sequences)
         x = stream.value()
         x = x + self.self_attn(self.input_layernorm(x), sequences)
         x = x + self.mlp(self.post_attention_layernorm(x))
         return Stream(x)
 
-    def _is_stock(self) -> bool:
+    def can_fuse(self) -> bool:
+        """Whether no module of the layer has been replaced, wrapped or hooked."""
         attention, mlp = self.self_attn, self.mlp
         if not (is_stock(attention, Attention) and is_stock(mlp, MLP)):
             return False

@@ -13,7 +13,7 @@ from torch import nn
 
 from rffm.batch import PREFIX_LENGTH
 from rffm.errors import ConfigError
-from rffm.models.qwen3 import Qwen3Backbone
+from rffm.models.qwen3 import Layer, Qwen3Backbone
 from rffm.runtime import Runtime, sizes_of
 
 CPU_BUDGET = 3 << 30  # bytes of activations: a CPU gains nothing from more at once
@@ -48,7 +48,7 @@ def plan_memory(task: nn.Module, runtime: Runtime, ranks: int = 1) -> MemoryPlan
 
     lean, spare = tokens_that_fit(recompute, False), tokens_that_fit(recompute, True)
     if asked != "auto":
-        return MemoryPlan(asked, recompute, spare >= min(asked, batch))
+        return MemoryPlan(asked, recompute, spare >= min(max(asked, example), batch))
     if spare >= (batch if lean >= batch else max(example, BUSY_TOKENS)):
         return MemoryPlan(spare, recompute, True)
     if lean >= example:
@@ -86,25 +86,28 @@ def _bytes_on_gpu(task: nn.Module, runtime: Runtime, recompute: bool, spare_memo
     # In float32: weights, two moments, and gradients as autograd returns them, flat, and summed over micro-batches.
     per_parameter = 24 + (2 if runtime.dtype == torch.bfloat16 else 0)
     fixed = WORKSPACES + per_parameter * sum(parameter.numel() for parameter in task.parameters())
-    backbones, sizes = _backbones(task), sizes_of(runtime.config)
+    backbones = _backbones(task)
     inside = {parameter for backbone in backbones for parameter in backbone.parameters()}
-    per_token = float(getattr(task, "bytes_per_token", 0) or 8 * _matrix_sides(task, without=inside))
+    per_token = getattr(task, "bytes_per_token", None) or 8 * _matrix_sides(task, without=inside)
+    per_token += sum(_backbone_bytes(backbone, runtime, recompute, spare_memory) for backbone in backbones)
+    return fixed, max(1, FRAGMENTATION * per_token)
 
-    width, hidden, itemsize = sizes.width, sizes.feed_forward, runtime.dtype.itemsize
+
+def _backbone_bytes(backbone: Qwen3Backbone, runtime: Runtime, recompute: bool, spare_memory: bool) -> float:
+    """Return the bytes for each token: what the layers keep for backward, and one layer's temporaries."""
+    sizes, itemsize, layers = sizes_of(runtime.config), runtime.dtype.itemsize, len(backbone.layers)
+    width, hidden = sizes.width, sizes.feed_forward
     query, key = sizes.query_heads * sizes.head_width, sizes.kv_heads * sizes.head_width
-    unfused = itemsize * (4 * width + 3 * hidden + 6 * query + 5 * key)
-    if runtime.backend == "reference":  # its norms and softmax keep float32 under autocast too
-        kept = (2.6 if itemsize == 2 else 4) * (6 * width + 4 * hidden + 7 * query + 5 * key)
+    unfused = itemsize * (4 * width + 3 * hidden + 6 * query + 5 * key)  # no autotuning candidate keeps more
+    if runtime.backend == "reference" or not all(isinstance(x, Layer) and x.can_fuse() for x in backbone.layers):
+        kept = (2.6 if itemsize == 2 else 4) * (6 * width + 4 * hidden + 9 * query + 3 * key)  # norms keep float32
     elif runtime.fuses and not spare_memory:
-        kept = itemsize * (2 * width + hidden + 3 * query + 3 * key) + 100
+        kept = itemsize * (2 * width + hidden + 3 * query + 3 * key) + 100  # and a few float32 scales
     else:
         kept = unfused
-    for backbone in backbones:
-        layers = len(backbone.layers)
-        stored = kept + layers * 2 * itemsize * width if recompute else layers * kept
-        # One layer's temporaries, in backward and again in validation, which cannot use a CUDA graph's memory.
-        per_token += stored + 2 * unfused
-    return fixed, max(1, FRAGMENTATION * per_token)
+    stream = itemsize * width * (1 if kept < unfused else 2)  # an unfused layer hands on its residual and its update
+    stored = kept + layers * stream if recompute else layers * kept
+    return stored + 2 * min(kept, unfused)  # twice, since validation cannot use a CUDA graph's memory
 
 
 def _bytes_on_cpu(task: nn.Module, runtime: Runtime) -> int:
