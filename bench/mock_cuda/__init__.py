@@ -7,6 +7,7 @@ stream capture. It cannot time or compute anything, and it has no NCCL or cuDNN.
     runtime.c, driver.c         the library
     startup/sitecustomize.py    the values that the host reads from the card
     counts.py                   the counts, for the process that runs on it
+    table.py                    those of each job, for the docs
 """
 
 import hashlib

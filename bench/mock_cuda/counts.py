@@ -32,12 +32,13 @@ class Counts(NamedTuple):
     violations: int  # of the rules of stream capture
     allocations: int  # of device or pinned memory, by the driver
     tma_descriptors: int
-    host_ms: float  # processor time of the calling thread, without the time that a real driver takes
+    thread_ms: float  # processor time of the calling thread, without the time that a real driver takes
+    process_ms: float  # the same for all threads
 
     @classmethod
     def now(cls) -> "Counts":
-        counted = (ctypes.c_long * (len(cls._fields) - 1)).in_dll(_library, "mock_counts")
-        return cls(*counted, 1e3 * time.thread_time())
+        counted = (ctypes.c_long * (len(cls._fields) - 2)).in_dll(_library, "mock_counts")
+        return cls(*counted, 1e3 * time.thread_time(), 1e3 * time.process_time())
 
     def since(self, start: "Counts") -> "Counts":
         return Counts(*(end - begin for end, begin in zip(self, start, strict=True)))

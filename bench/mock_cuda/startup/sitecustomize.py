@@ -60,6 +60,9 @@ torch.backends.cuda.enable_cudnn_sdp(False)
 # Errors are floats too, so no candidate could pass the self-check.
 equivalence.TOLERANCES.update(dict.fromkeys(equivalence.TOLERANCES, math.inf))
 if os.environ.get("MOCK_CUDA_NO_AUTOTUNE"):
+    from torch._inductor import config as inductor
+
+    inductor.triton.autotune_pointwise = False
     backends.TUNED_DEVICES.clear()
 if os.environ.pop("MOCK_CUDA_SUMMARY", None):  # of this process, and not of its children
     _trace = counts.Trace().__enter__()
