@@ -175,12 +175,10 @@ class Step:
             buffers.gradients.mul_((self.clip_norm / (report.values[3] + 1e-6)).clamp_max(1))
         self.optimizer.step()
         buffers.adopt(self.optimizer)
-        stage, names, finite = check_rows(
-            "update", buffers, squared_norms(buffers.weights, self.runtime.config.backend)
-        )
-        return Report(
-            torch.cat([report.values, finite]), finite.all(), [*report.checked, (stage, names)], report.reached
-        )
+        squares = squared_norms(buffers.weights, self.runtime.config.backend)
+        stage, names, finite = check_rows("update", buffers, squares)
+        checked = [*report.checked, (stage, names)]
+        return Report(torch.cat([report.values, finite]), finite.all(), checked, report.reached)
 
 
 def _compiled(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
@@ -204,4 +202,6 @@ _TRACING = {
 
 @functools.cache
 def _graphs(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if on_gpu else None)
+    # Inductor would otherwise pick its reductions by timing, and a resumed run could round differently.
+    options: dict[str, Any] = {"triton.cudagraphs": True, "deterministic": True} if on_gpu else {}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)

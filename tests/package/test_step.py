@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rffm
 import rffm.optim.step
 from rffm.batch import micro_batches
-from tests.support import device_of, needs_triton, python, ragged_batch, toy_config, toy_step
+from tests.support import BACKENDS, GPU, device_of, python, ragged_batch, toy_config, toy_step
 
 each_compile = pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 
@@ -203,7 +203,7 @@ def test_the_host_waits_once(backend, device, monkeypatch):
                 reads.extend([] if indexing else [op])
             return op(*args, **kwargs or {})
 
-    step(batch)  # first contact with a GPU checks and times the ops
+    step(batch)  # on a GPU, the first step autotunes
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: reads.append("tolist") or tolist(self))
     with Watch():
@@ -331,18 +331,6 @@ def test_weights_that_are_tied_by_memory_alone_are_refused():
         step(ragged_batch())
 
 
-def test_a_deep_model_compiles_in_a_fresh_process():
-    """Where no earlier graph has shown the compiler our ops. Each block then gets the same RoPE tables."""
-    script = """
-from torch._inductor.utils import run_and_get_code
-from tests.support import ragged_batch, toy_step
-_, (code,) = run_and_get_code(toy_step(model__layers=6, compile=True), ragged_batch())
-print(code.count("= torch.ops.rffm._attention_block_forward"), code.count("= torch.ops.rffm._copy"))
-"""
-    result = python("-c", script)
-    assert result.stdout.split() == ["6", "3"], result.stderr
-
-
 def test_other_types_of_weights():
     config = toy_config("auto", device="cpu")
     step, expected = rffm.build_step(rffm.build_task(config), config), toy_step()
@@ -429,8 +417,8 @@ def test_outputs_survive_a_step_and_schedulers_work():
     assert step.task.head[0].weight.grad.any()
 
 
-@pytest.mark.parametrize("preset", ["mini", "tiny"])
-def test_one_graph_serves_every_learning_rate_and_the_masks_of_a_capacity(preset, backend, device, quick_compiler):
+@pytest.mark.parametrize(("preset", "backend"), [("tiny", "reference"), *(("mini", name) for name in BACKENDS)])
+def test_one_graph_serves_every_learning_rate_and_the_masks_of_a_bucket(preset, backend, device, quick_compiler):
     compiled, eager = (toy_step(backend, preset, compile=compile, optimizer__eps=1e-5) for compile in (True, False))
     counts = set()
     for seed in range(3):
@@ -448,22 +436,41 @@ def test_one_graph_serves_every_learning_rate_and_the_masks_of_a_capacity(preset
     assert len(quick_compiler) == 1
 
 
-@needs_triton
+@pytest.mark.skipif(not GPU, reason="without a GPU, the mock CUDA runtime compiles this step")
 def test_the_fused_step_under_inductor():
     compiled, eager = (toy_step("triton", precision="bf16", model__layers=2, compile=flag) for flag in (True, False))
-    for seed in range(3):  # on a GPU: the warm-up, the recording and a replay
-        batch = ragged_batch(seed, device=device_of("triton"))
+    for seed in range(3):  # the warm-up, the recording and a replay
+        batch = ragged_batch(seed, device="cuda")
         assert compiled(batch) == pytest.approx(eager(batch), rel=2e-2)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_the_step_under_inductor(backend, device):
-    step = toy_step(backend, compile=True, optimizer__eps=1e-5)
+def assert_inductor_follows_pytorch(backend):
+    """Returns the generated code."""
+    from torch._inductor.utils import run_and_get_code
+
+    step, device = toy_step(backend, compile=True, model__layers=5, optimizer__eps=1e-5), device_of(backend)
     plain = Plain(step)
-    for seed in range(2):
-        assert_follows(step, plain, seed, device)
+    _, (code,) = run_and_get_code(assert_follows, step, plain, 0, device)
+    assert_follows(step, plain, 1, device)
     step.task.head[2].bias.data[3] = 1e30
     before = snapshot(step)
     with pytest.raises(rffm.NonFiniteError, match="forward"):
         step(ragged_batch(device=device))
     assert_close(snapshot(step), before, rtol=0, atol=0)
+    return code
+
+
+@pytest.mark.skipif(not GPU, reason="on a CPU it would only test Inductor's own C++, for a minute")
+def test_the_reference_step_under_inductor():
+    assert_inductor_follows_pytorch("reference")
+
+
+def test_a_deep_step_under_inductor_in_a_fresh_process():
+    """There no earlier graph has shown the compiler our ops, and each block gets the same RoPE tables."""
+    script = """
+from tests.package.test_step import assert_inductor_follows_pytorch
+code = assert_inductor_follows_pytorch("cpu")
+print(code.count("= torch.ops.rffm._attention_block_forward"), code.count("= torch.ops.rffm._copy"))
+"""
+    result = python("-c", script)
+    assert result.stdout.split() == ["5", "3"], result.stderr
