@@ -17,6 +17,7 @@ from rffm.recordings.screening import NoSamplesError
 
 IGNORE = ".rffm-ignore"  # a folder that holds this is searched only where it is named itself
 _DECLARED = ("headerless", "SigMF", "URH")  # the formats whose datatype no header fixes
+_SIDECARS = (".json", ".hdr", ".txt")  # beside a capture of the same stem, these are its metadata
 _UNKNOWN = "To read such files, name them, as in '*.xyz', and give their datatype"
 Paths = str | Path | Recording | Iterable[str | Path | Recording]
 
@@ -220,7 +221,10 @@ class _Search:
         if not held:
             return Survey([], problems or [*map(str, no_samples.values())], [])
 
-        others = sorted(file for file in self.others if identity(file) not in seen)
+        used = {x.path.parent / x.examples.source for x in recordings if x.examples and x.examples.source}
+        others = sorted(file for file in self.others - used if identity(file) not in seen)
+        stems = {stem for x in recordings for stem in (x.path, x.path.with_suffix(""))}
+        others = [x for x in others if x.with_suffix("") not in stems or x.suffix.lower() not in _SIDECARS]
         skipped = [*others, *(file for file, error in no_samples.items() if error.reason)]
         groups = {f"an unknown format, but may hold samples. {_UNKNOWN}": [*filter(may_be_capture, others)]}
         for file, error in no_samples.items():

@@ -126,8 +126,21 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         values = {role: cells[column] if column < len(cells) else "" for role, column in columns.items()}
         if not values["label"] or not values.get("file", True):
             raise RecordingError(f"line {line:,} of {path.name} lacks its label or its file. Fill it in, or remove it")
+        for role in values.keys() & {"snr", "sample_rate"}:
+            values[role] = _number(values[role], role == "sample_rate", f"line {line:,} of {path.name}")
         rows.append(Row(line, **values)._replace(file=values.get("file", "").replace("\\", "/")))
     return rows
+
+
+def _number(cell: str, is_large: bool, place: str) -> str:
+    """Return a cell in a form that `float` takes, or "" if it is marked as missing."""
+    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").lower().removesuffix("db").strip()
+    if text in ("", "nan", "na", "n/a", "none", "inf"):
+        return ""
+    grouped = is_large and re.fullmatch(r"\d{1,3}[.,]\d{3}", text)  # 250,000 may be 250
+    if grouped or not re.fullmatch(r"[+-]?\d+([.,]\d*)?(e[+-]?\d+)?", text):
+        raise RecordingError(f"{place} has {cell!r:.40}, which is no plain number. Write it as in 250000 or -2.5")
+    return text.replace(",", ".")
 
 
 def _cells(text: str, delimiter: str, most: int | None = None) -> list[tuple[int, list[str]]]:
@@ -187,9 +200,8 @@ def in_order(rows: list[Row], source: str) -> list[Row]:
 
 
 def numbers(cells: Sequence[str]) -> np.ndarray:
-    """Return the cells as floats, with NaN for each that is no number. A spreadsheet may write a decimal comma."""
-    plain = (cell.replace(",", ".").replace("\N{MINUS SIGN}", "-") for cell in cells)
-    return np.array([x if re.fullmatch(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?", x) else "nan" for x in plain], float)
+    """Return the cells as floats, with NaN for each that is no number."""
+    return np.array([x if re.fullmatch(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?", x) else "nan" for x in cells], float)
 
 
 def rate_of(rows: Sequence[Row]) -> float | None:

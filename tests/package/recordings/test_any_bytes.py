@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import scipy.io
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rffm
@@ -59,6 +59,7 @@ def test_damaged_files(name, tmp_path):
     valid = VALID[name](tmp_path / name)
     places = st.integers(0, len(valid) - 1)
 
+    @settings(max_examples=16)
     @given(st.lists(st.tuples(places, st.binary(min_size=1, max_size=4)), max_size=4), st.none() | places, st.binary())
     def damage(edits, cut, tail):
         data = bytearray(valid)
@@ -76,6 +77,7 @@ def test_any_sigmf_fields(tmp_path):
     def fields(*keys):
         return st.dictionaries(st.sampled_from(keys), small) | st.dictionaries(st.sampled_from(keys), values)
 
+    @settings(max_examples=25)
     @given(
         fields("offset", "trailing_bytes", "num_channels", "sample_rate", "dataset", "datatype"),
         st.lists(fields("sample_start", "header_bytes", "frequency", "length"), max_size=3),

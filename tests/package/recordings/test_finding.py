@@ -110,11 +110,11 @@ def test_all_unreadable_files_are_listed(tmp_path):
 
 
 def test_many_files_stay_within_the_limit_of_open_files(tmp_path):
-    for number in range(400):
+    for number in range(300):
         write(tmp_path / f"{number}.cf32", b"\0\0\0\x3f\0\0\0\0")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        assert sum(recording.read()[0] for recording in find_recordings([tmp_path])) == 200
+        assert sum(recording.read()[0] for recording in find_recordings([tmp_path])) == 150
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

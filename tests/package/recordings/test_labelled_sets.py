@@ -199,6 +199,7 @@ def test_a_table_names_what_it_leaves_out(captures):
         (b"file,label\nday1/a.cs16,x\nday1/a.cs16,y\n", "lines 2, 3 give a.cs16 different labels"),
         (b"file,label\nday1/a.cs16,Door\nday2/a.cs16,door\n", "both Door and door"),
         (b"file,label\nday1/a.cs16,T\xfcr\n", "CSV UTF-8"),
+        (b'file,label,fs\nday1/a.cs16,x,"250,000"\n', "line 2 of labels.csv has '250,000'"),
         (b"file,gain,owner\nday1/a.cs16,1,x\n", "no column of labels"),
         (b"file,label,split\nday1/a.cs16,x,train\nday2/a.cs16,y,test\n", "parts of a split"),
     ],

@@ -28,7 +28,7 @@ def assert_is_2016(recording):
 @pytest.mark.parametrize("name", ["a.dat", "a.pkl"])
 def test_a_python_2_pickle(name, tmp_path):
     write(tmp_path / name, python2_pickle(radioml2016()))
-    (recording,) = find_recordings([tmp_path], "ci8")
+    (recording,) = find_recordings([tmp_path], "ci8", force=True)
     assert_is_2016(recording)
 
 

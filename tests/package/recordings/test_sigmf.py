@@ -1,4 +1,3 @@
-import gc
 import gzip
 import json
 import tarfile
@@ -249,19 +248,20 @@ def write_archive(path):
     return path
 
 
-@pytest.mark.parametrize("extension", [".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.zip"])
-def test_archives(extension, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    path = write_archive(tmp_path / f"a{extension}")
-    refused(path, "2 recordings .*member=")
-    assert_holds(rffm.open_recording(path, member="x"))
-    y, x = find_recordings([tmp_path])
-    assert_holds(y, SAMPLES[:8])
-    assert x.group != y.group
+def test_archives(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    for extension in ".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.zip":
+        path = write_archive(tmp_path / f"a{extension}")
+        assert_holds(rffm.open_recording(path, member="x"))
+        y, x = find_recordings(path)
+        assert_holds(y, SAMPLES[:8])
+        assert x.group != y.group
+    assert any(scratch.iterdir())
     del x, y
     storage.opened.cache_clear()
-    gc.collect()  # a refusal's traceback holds the recordings in a cycle
-    assert list(tmp_path.iterdir()) == [path]
+    assert not any(scratch.iterdir())
+    refused(path, "2 recordings .*member=")
 
 
 @pytest.mark.parametrize(
