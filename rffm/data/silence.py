@@ -36,7 +36,7 @@ class Silence:
         self._busy, self._threshold = np.where(clips, 1, np.nan), np.full(len(segments), np.nan)
         pulses = [NO_PULSES]
         if segments.length[~clips].clip(LEAST_COST).sum() <= MOST_DETECTED_SAMPLES:
-            pulses += map(self._detect, np.flatnonzero(~clips))
+            pulses += map(self._detect, np.flatnonzero(~clips).tolist())
         rows, starts, self._ends = np.concatenate(pulses).T
         self._through = np.cumsum(self._ends - starts)  # the samples of all pulses up to each one's end
         self._totals = np.bincount(rows, self._ends - starts, len(segments)).astype(np.int64)

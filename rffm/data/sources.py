@@ -102,12 +102,12 @@ class Recorded:
         digests = {x: hashlib.sha256(x.datatype.name.encode()) for x in self._recordings}
         runs = zip(self.segments[self._firsts], self._firsts, self._counts, self._metadata, strict=True)
         for (x, start, length), first, count, metadata in runs:
-            digests[x].update(np.array([0 if x.examples else start, length, self._sources[x].weight, *metadata]))
-            digests[x].update(np.array(self._bandwidths[x].rows if x in self._bandwidths else [], np.float64))
+            digests[x].update(np.array([0 if x.examples else start, length, self._sources[x].weight, *metadata]).data)
+            digests[x].update(np.array(self._bandwidths[x].rows if x in self._bandwidths else [], np.float64).tobytes())
             digests[x].update(self.segments.start[first : first + count] // length if x.examples else b"")
         samples, count = max(512, HASHED_SAMPLES // len(digests)), min(8, max(2, HASHED_STRETCHES // len(digests)))
         for x, digest in digests.items():
-            digest.update(b"".join(stretches(x, samples, count)))
+            digest.update(b"".join(part.data for part in stretches(x, samples, count)))
         names = short_names(digests)
         return [(names[x], digest.hexdigest()[:16]) for x, digest in digests.items()]
 

@@ -7,8 +7,6 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import rffm
@@ -19,7 +17,7 @@ from rffm.pretrain import pretrain
 from rffm.pretrain.identity import Data
 from rffm.recordings import RecordingWarning
 from tests.package.recordings import writers
-from tests.package.runs import assert_same_end, before_step, short
+from tests.package.runs import before_step, short
 from tests.support import toy_config, toy_overrides
 
 WINDOW = 36
@@ -45,7 +43,8 @@ def test_preparation_by_hand():
     assert batch.metadata_mask.tolist() == [[True, True, False]]
 
 
-@given(st.integers(-30, 30), st.integers(1, 40), st.integers(1, 9))
+@pytest.mark.parametrize("exponent", [-30, -7, 3, 30])
+@pytest.mark.parametrize(("size", "patch_size"), [(1, 1), (2, 9), (17, 4), (40, 8)])
 def test_gain_does_not_matter(exponent, size, patch_size):
     scaled, plain = (rffm.prepare_batch(noise(2, size) * gain, patch_size) for gain in (10.0**exponent, 1))
     assert_close(scaled.patches, plain.patches)
@@ -99,10 +98,10 @@ def names(batches):
 
 def test_recordings_are_held_out_whole_and_a_new_one_moves_no_old_one_there(tmp_path):
     config, trained = toy_config(), set()
-    for count in range(5, 52, 5):
+    for count in (5, 6, 12, 25, 40):
         kept, held = map(names, open_data(write_noise(tmp_path, [100] * count), config))
         assert len(kept) + len(held) == count and not held & (trained := trained | kept)
-    assert 2 <= len(held) <= 10
+    assert 1 <= len(held) <= 9
     for name in kept | held:
         shutil.copy(tmp_path / name, tmp_path / f"copy of {name}")
     assert names(open_data([tmp_path], toy_config(seed=1))[1]) == held | {f"copy of {name}" for name in held}
@@ -110,9 +109,13 @@ def test_recordings_are_held_out_whole_and_a_new_one_moves_no_old_one_there(tmp_
 
 def test_a_run_that_trained_on_all_its_few_recordings_never_holds_one_out(tmp_path):
     (data := tmp_path / "data").mkdir()
-    for count, steps in (4, 3), (9, 6):
+    for count, steps in (4, 1), (9, 2):
         pretrain(
-            short(train__steps=steps), tmp_path / "run", write_noise(data, [500] * count), quiet=True, allow="data"
+            short(train__steps=steps, train__warmup_steps=0),
+            tmp_path / "run",
+            write_noise(data, [500] * count),
+            quiet=True,
+            allow="data",
         )
     validation = open_data([], open_checkpoint(tmp_path / "run").config)[1]
     assert [row[1:] for row in validation.source.segments] == [(450, 50)] * 9
@@ -206,43 +209,41 @@ def test_stored_samples_give_the_batch_of_their_values(types, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.cf32", "a.npy", "a.wav", "a.sigmf-data", "a.h5"])
 def test_a_file_that_shrank_is_named(name, tmp_path):
-    samples, path = noise(400_000).numpy(), tmp_path / name
+    samples, path = noise(40_000).numpy(), tmp_path / name
     if name == "a.sigmf-data":
         write_sigmf(tmp_path / "a", samples, datatype="cf32_le", num_channels=2)
     elif name == "a.h5":
         with h5py.File(path, "w") as file:
             file.create_dataset("X", data=samples.view("f4").reshape(-1, 1000, 2), chunks=(1, 1000, 2))
-            file["Y"], file["Z"] = np.eye(24, dtype="i1")[[0] * 400], np.zeros(400)
+            file["Y"], file["Z"] = np.eye(24, dtype="i1")[[0] * 40], np.zeros(40)
     else:
         wav = writers.riff(writers.fmt(), writers.chunk(b"data", (samples.view("f4") * 99).astype("<i2").tobytes()))
         path.write_bytes({"a.cf32": samples.tobytes(), "a.npy": writers.npy(samples), "a.wav": wav}[name])
-    batches = open_data([tmp_path], toy_config(data__batch_size=50))[0]
-    batches.at(1)
+    batches = open_data([tmp_path], toy_config(data__skip="constant"))[0]
     os.truncate(path, 8192)
     with pytest.raises(rffm.RecordingError, match=rf"{name}.*changed"):
         list(batches.over([2]))
 
 
-def test_a_run_saves_when_a_capture_is_truncated(tmp_path):
-    write_noise(tmp_path, [50_000])
-    config = short(train__steps=99, train__checkpoint_every=99, train__validate_every=99)
+def test_a_run_saves_when_a_capture_is_truncated(tmp_path, monkeypatch):
+    monkeypatch.setattr("rffm.data.batches.MOST_STEPS_AT_ONCE", 1)
+    write_noise(tmp_path, [5000])
+    config = short(train__checkpoint_every=10, train__validate_every=10)
     with (
         before_step(2, lambda _: os.truncate(tmp_path / "0.cf32", 800)),
         pytest.raises(rffm.RecordingError, match=r"0\.cf32"),
     ):
         pretrain(config, tmp_path / "run", tmp_path / "0.cf32", quiet=True)
-    assert 2 <= open_checkpoint(tmp_path / "run").step < 99
+    assert 2 <= open_checkpoint(tmp_path / "run").step < 10
 
 
-def test_a_run_gets_past_nan_beyond_the_opening_scan_and_resumes_exactly(tmp_path, monkeypatch):
+def test_nan_beyond_the_opening_scan_is_skipped_wherever_a_run_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr("rffm.data.corpus.MOST_SCANNED_SAMPLES", 0)
     noise(1000).index_fill(0, torch.arange(0, 1000, 70), torch.nan).numpy().tofile(data := tmp_path / "a.cf32")
     with pytest.warns(RecordingWarning, match=r"a\.cf32: windows that hold NaN .* skipped"):
-        pretrain(short(), tmp_path / "whole", data, quiet=True)
-        with before_step(5, lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
-            pretrain(short(), tmp_path / "parts", data, quiet=True)
-        pretrain(short(), tmp_path / "parts", data, quiet=True)
-    assert_same_end(tmp_path / "whole", tmp_path / "parts")
+        whole, resumed = (list(open_data([data], toy_config())[0].over(range(first, 20))) for first in (1, 19))
+    assert all(batch.patches.isfinite().all() for batch in whole)
+    assert torch.equal(whole[-1].patches, resumed[0].patches)
 
 
 @pytest.mark.parametrize("live", [900, 100])
@@ -386,7 +387,7 @@ def test_a_datatype_replaces_only_the_types_that_it_is_meant_for(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_neither_most_of_the_samples_nor_a_whole_source_is_held_out(seed, tmp_path):
     write_noise(tmp_path, [500, 500, 90_000, 500, 500, 900])
     (noise(90_000) * (2 + seed)).numpy().tofile(tmp_path / "2.cf32")

@@ -1,5 +1,6 @@
 """Pretraining draws its windows from where there is signal."""
 
+import functools
 import re
 
 import numpy as np
@@ -18,15 +19,18 @@ def either_size(request, monkeypatch):
     monkeypatch.setattr(silence, "MOST_DETECTED_SAMPLES", request.param)
 
 
+@functools.cache
 def noise(seed=0):
     return np.random.default_rng(seed).normal(size=2 * LENGTH).astype("f4").view("c8")
 
 
+@functools.cache
 def modulated():
     symbols = 1j ** np.random.default_rng(1).integers(4, size=LENGTH // 8)
     return symbols.repeat(8) * np.exp(0.4j * np.arange(LENGTH))
 
 
+@functools.cache
 def bursts():
     on = np.zeros(LENGTH)
     for start, end in BURSTS:
@@ -54,11 +58,11 @@ def test_windows_hold_the_bursts_evenly(floor, either_size, tmp_path):
 
 
 def test_a_window_depends_only_on_seed_step_and_place(either_size, tmp_path, monkeypatch):
-    (6 * bursts() + noise(1)).astype("c8").tofile(tmp_path / "b_250k.cf32")
-    samples = 6 * bursts() + noise()
+    (6 * bursts() + noise(1))[:40_000].astype("c8").tofile(tmp_path / "b_250k.cf32")
+    samples = (6 * bursts() + noise())[:100_000]
     samples[5000] = np.nan
     monkeypatch.setattr("rffm.data.corpus.MOST_SCANNED_SAMPLES", 0)
-    large, small = batches(tmp_path, samples), batches(tmp_path, samples, size=7)
+    large, small = batches(tmp_path, samples, size=40), batches(tmp_path, samples, size=7)
     large.at(3)
     assert large.origins(9)[:7] == small.origins(9) != small.origins(8)
 

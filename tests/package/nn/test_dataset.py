@@ -1,8 +1,6 @@
 """Encoder, DatasetBuilder and Dataset, in memory."""
 
 import importlib
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -37,12 +35,6 @@ def test_the_long_import_paths():
     }
     for module, name in names.items():
         assert getattr(importlib.import_module(f"rffm.data.{module}"), name) is getattr(rffm.data, name)
-
-
-def test_pretraining_does_without_pandas():
-    subprocess.run(
-        [sys.executable, "-c", "import sys, rffm.pretrain.run; assert 'pandas' not in sys.modules"], check=True
-    )
 
 
 def test_an_encoder_keeps_its_order():

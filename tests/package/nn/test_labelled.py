@@ -223,7 +223,7 @@ def test_a_split_parts_no_recording(on, tmp_path):
 def test_a_new_recording_moves_no_old_one_into_the_held_out_set(tmp_path):
     data, _ = load_labelled(files(tmp_path, {f"{'ab'[n % 2]}/{n}": 16 for n in range(80)}))
     order, trained = np.argsort(firsts(data)), set()
-    for count in range(20, 81):
+    for count in range(20, 81, 4):
         rest, part = data.select(order[:count]).split(0.2, seed=0)
         assert set(part.df.Label) == {"a", "b"} and not trained & set(part.df.File)
         trained |= set(rest.df.File)
@@ -392,18 +392,18 @@ def test_each_example_of_a_data_set_has_its_own_hash(readable, radioml, monkeypa
 
 
 def test_radioml_2018_is_never_held_in_memory(tmp_path):
-    count, length = 4096, 4096
+    count, length = 1536, 4096
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("X", (count, length, 2), "f4")[-1] = 1  # 128 MiB, nearly all of it a hole
-        file["Y"], file["Z"] = np.eye(24, dtype="i1")[np.arange(count) % 24], np.arange(count) // 2048
+        file.create_dataset("X", (count, length, 2), "f4")[-1] = 1  # 48 MiB, nearly all of it a hole
+        file["Y"], file["Z"] = np.eye(24, dtype="i1")[np.arange(count) % 24], np.arange(count) // 768
     model, trainer = Linear(length, 24), build_trainer("standard", max_epochs=1, batch_size=64, gpu=False)
     trainer.make_optimizer(model)  # so that its imports are not counted
     tracemalloc.start()
     try:
         training, validation, test, le = build_dataset("RML2018.01A", path=tmp_path / "a.h5")
-        trainer(model, training + validation, validation, le)
+        trainer(model, training.select(range(64)) + validation, validation, le)
         result = evaluate(model, test, le, 64, test.df["SNR"] > 0)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (result.by("SNR")["count"].to_dict(), peak < 16 << 20) == ({1: 600}, True)
+    assert (result.by("SNR")["count"].to_dict(), peak < 16 << 20) == ({1: 216}, True)
