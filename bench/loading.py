@@ -18,13 +18,15 @@ from bench.harness import CPU, in_turn, save
 from rffm.data import open_data
 
 COMPONENTS = {"ci16_le": "<i2", "cu8": "u1", "cf32_le": "<f4"}
+BURST_PERIOD = 1 << 18
 
 
-def write_corpus(folder: Path, datatype: str, files: int, samples: int) -> list[Path]:
+def write_corpus(folder: Path, datatype: str, files: int, samples: int, busy: float = 1) -> list[Path]:
     data = np.random.default_rng(0).integers(0, 200, 2 * samples).astype(COMPONENTS[datatype])
+    data.reshape(-1, min(len(data), BURST_PERIOD))[:, round(busy * BURST_PERIOD) :] //= 10
     metadata = {"global": {"core:datatype": datatype, "core:version": "1.2.0"}, "captures": [{"core:sample_start": 0}]}
     for number in range(files):
-        data.tofile(folder / f"{number}.sigmf-data")
+        np.roll(data, 2 * number).tofile(folder / f"{number}.sigmf-data")
         (folder / f"{number}.sigmf-meta").write_text(json.dumps(metadata | {"annotations": []}))
     return sorted(folder.glob("*.sigmf-meta"))
 
@@ -66,10 +68,11 @@ def throughput(datatype: str, files: int, config: rffm.Config, seconds: float) -
     return {name: statistics.quantiles(100 * size * window / t for t in spent) for name, spent in times.items()}
 
 
-def scale(files: int, sparse_bytes: int, config: rffm.Config) -> dict[str, float]:
+def scale(files: int, samples: int, busy: float = 1, sparse_bytes: int = 0) -> dict[str, float]:
     """Seconds to open a corpus, then its speed, and the memory that it and 200 batches from it leave behind."""
+    config = rffm.load_config("small", ["data.skip=nothing"] if sparse_bytes else [])  # its hole is constant
     with tempfile.TemporaryDirectory() as folder:
-        write_corpus(Path(folder), "ci16_le", files, 1 << 13)
+        write_corpus(Path(folder), "ci16_le", files, samples, busy)
         if sparse_bytes:
             with Path(folder, "0.sigmf-data").open("ab") as file:
                 file.truncate(sparse_bytes)
@@ -101,9 +104,13 @@ def main(
         results[name] = rates = throughput(datatype, files, rffm.load_config(preset), seconds)
         medians = ", ".join(f"{who} {quartiles[1] / 1e6:.0f}" for who, quartiles in rates.items())
         print(f"{name:<28}{rates['rffm'][1] / rates['loader'][1]:5.2f}x  M samples/s: {medians}", flush=True)
-    for name, files, sparse_bytes in [("one sparse 100 GB file", 1, 10**11), ("10,000 files", 10_000, 0)]:
-        config = rffm.load_config("small", ["data.skip=nothing"] if sparse_bytes else [])  # its hole is constant
-        results[name] = scale(files, sparse_bytes, config)
+    for name, corpus in {
+        "one sparse 100 GB file": (1, 1 << 13, 1, 10**11),
+        "10,000 files": (10_000, 1 << 13),
+        "bursts in 17 M samples": (16, 1 << 20, 0.1),
+        "bursts in 67 M samples": (16, 1 << 22, 0.1),
+    }.items():
+        results[name] = scale(*corpus)
         print(f"{name:<28}", ", ".join(f"{key} {value:.3g}" for key, value in results[name].items()), flush=True)
     save(out, CPU, results)
 
