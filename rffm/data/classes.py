@@ -12,6 +12,7 @@ from rffm.errors import ArgumentError, RecordingError, listed
 from rffm.recordings import Recording, RecordingWarning, arrays, labels, short_names
 from rffm.recordings.finding import Survey, absolute, captures_in, identity, survey
 from rffm.recordings.labels import SPLITS, Row, tidy
+from rffm.recordings.opening import is_capture
 
 Labels = Literal["folders", "annotations"]
 Classes = dict[Recording, str | None]
@@ -34,7 +35,7 @@ def find_classes(
     if os.path.isfile(root.parent):  # noqa: PTH113  (Path.is_file raises where a parent may not be searched)
         root, part = root.parent, root.name.lower()
     if labels is None and (table := _table(root)):
-        return _by_table(*table, part, datatype, sample_rate)
+        return _by_table(root, *table, part, datatype, sample_rate)
 
     found, folders = survey(root, datatype, sample_rate), dict[Path, list[Recording]]()
     for recording in found.recordings:
@@ -108,18 +109,20 @@ def _table(root: Path) -> tuple[Path, list[Row]] | None:
 
 def _with_files(table: Path, rows: list[Row]) -> list[Row]:
     """Return the rows, with their `id` as their file if every id is the stem of a capture."""
-    if rows and not rows[0].file and {row.key for row in rows} <= {x.stem for x in captures_in(table.parent)}:
+    keys = {row.key for row in rows if not row.file}
+    if any(keys) and keys <= {x.stem for x in captures_in(table.parent)}:
         return [row._replace(file=row.key) for row in rows]
     return rows
 
 
-def _by_table(table: Path, rows: list[Row], part: str | None, datatype: str | None, rate: float | None) -> Classes:
+def _by_table(
+    root: Path, table: Path, rows: list[Row], part: str | None, datatype: str | None, rate: float | None
+) -> Classes:
     if not rows:
         raise RecordingError(f"{table}: it has no rows of labels. {FORMS}")
-    present = captures_in(table.parent)
-    files = _locate(table, rows, present) if rows[0].file else {}
+    files = _locate(table, rows) if rows[0].file else {}
     if len(files) < len(rows):  # they may be the rows of examples in arrays
-        found = survey(files or [x for x in present if x.parent == table.parent], datatype, rate)
+        found = survey(files or _beside([table]), datatype, rate)
         if own := [x for x in found.recordings if x.examples and x.examples.source == table.name]:
             return dict.fromkeys(_one_part(table, part, found._replace(recordings=own).check()))
         if not files:
@@ -135,9 +138,16 @@ def _by_table(table: Path, rows: list[Row], part: str | None, datatype: str | No
     _check_part(table, part, set(splits.values()))
     classes = _of_files(table, {x: same[0] for x, same in files.items() if part in (None, splits[x])}, datatype, rate)
     known = {os.path.realpath(file.with_suffix("")) for file in files}  # one name stands for both of a SigMF pair
+    present = _beside(files) if root == table else captures_in(root)
     unlisted = [file for file in present if os.path.realpath(file.with_suffix("")) not in known]
     _warn(table, "it does not list these captures, which are left out", short_names(unlisted).values())
     return classes
+
+
+def _beside(files: Iterable[Path]) -> list[Path]:
+    """Return the captures in the files' own folders. A table may lie above a large tree that is not its concern."""
+    entries = (entry for folder in {file.parent for file in files} for entry in folder.glob("[!.]*"))
+    return sorted(entry for entry in entries if entry.is_file() and is_capture(entry))
 
 
 def _of_files(table: Path, rows: dict[Path, Row], datatype: str | None, rate: float | None) -> Classes:
@@ -155,15 +165,16 @@ def _of_files(table: Path, rows: dict[Path, Row], datatype: str | None, rate: fl
     return _check_examples(dict(zip(recordings, stated.values(), strict=True)))
 
 
-def _locate(table: Path, rows: list[Row], present: list[Path]) -> dict[Path, list[Row]]:
+def _locate(table: Path, rows: list[Row]) -> dict[Path, list[Row]]:
     """Return the rows of each file. A row gives a path from the table's folder, or a name that one capture has."""
-    by_name: dict[str, list[Path]] = {}
-    for file in (file for file in present if file.suffix != ".sigmf-meta"):
-        for name in {file.name, file.stem}:
-            by_name.setdefault(name, []).append(file)
     by_text: dict[str, list[Row]] = {}
     for row in rows:
         by_text.setdefault(row.file, []).append(row)
+    by_name: dict[str, list[Path]] = {}
+    if not all(os.path.isfile(table.parent / text) for text in by_text):  # noqa: PTH113
+        for file in (file for file in captures_in(table.parent) if file.suffix != ".sigmf-meta"):
+            for name in {file.name, file.stem}:
+                by_name.setdefault(name, []).append(file)
     files, missing = dict[Path, list[Row]](), []
     for text, same in by_text.items():
         if os.path.isfile(path := table.parent / text):  # noqa: PTH113
@@ -192,7 +203,7 @@ def _one_part(root: Path, part: str | None, recordings: list[Recording]) -> list
     splits: dict[Recording, np.ndarray] = {}
     for x in recordings:
         name = f"{x.member or ''} {x.path.relative_to(root) if root in x.path.parents else ''}" if x.examples else ""
-        stated = x.examples and x.examples.splits
+        stated = x.examples.splits if x.examples else None
         splits[x] = np.array([_split_of(name)]) if stated is None else stated
     _check_part(root, part, {str(name) for names in splits.values() for name in np.unique(names)})
     wanted = {x: np.flatnonzero(names == part) for x, names in splits.items()} if part else {}

@@ -77,7 +77,8 @@ def recordings_of(
             pool = [other for other in (*arrays, *beside) if not other.is_complex and len(other.sizes) <= 2]
             related = [x for x in pool if subject(x.name) == subject(array.name) or len(shards or stacks) == 1]
             found = _from_arrays(array, related, kind) or _from_table(path, array, given, shards or stacks)
-            found = found or _unfit(array, related)
+            if not found:
+                _refuse_unfit(array, related)
         if (axes := _axes(array, found and len(found.examples.labels), kind)) is None:
             unclear.append(array.name)
             continue
@@ -243,7 +244,7 @@ def _hot(one_hot: Any, start: int, name: str) -> np.ndarray:
     return marked.argmax(1)
 
 
-def _unfit(stack: Array, related: Sequence[Array]) -> None:
+def _refuse_unfit(stack: Array, related: Sequence[Array]) -> None:
     """Refuse labels that are plainly meant for the stack, and cannot be used."""
     for array in (x for x in _in_role(related, LABEL) if x.sizes or x.dtype.kind == "O"):
         if array.dtype.kind == "O":

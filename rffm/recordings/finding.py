@@ -227,8 +227,8 @@ class _Search:
         others = [x for x in others if x.with_suffix("") not in stems or x.suffix.lower() not in _SIDECARS]
         skipped = [*others, *(file for file, error in no_samples.items() if error.reason)]
         groups = {f"an unknown format, but may hold samples. {_UNKNOWN}": [*filter(may_be_capture, others)]}
-        for file, error in no_samples.items():
-            groups.setdefault(error.reason, []).append(file)
+        for file, cause in no_samples.items():
+            groups.setdefault(cause.reason, []).append(file)
         notes = [
             f"the search skipped {len(skipped):,} file{'s' * (len(skipped) != 1)}; "
             f"{listed(short_names(group).values(), 10)}: {reason}"

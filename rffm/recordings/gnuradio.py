@@ -1,6 +1,7 @@
 """GNU Radio's File Meta Sink: segments of samples, each behind a header, or with all the headers in a `.hdr` file."""
 
 import itertools
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -24,9 +25,9 @@ _VALUES = {b"\3": ">i", b"\4": ">d", b"\x0b": ">Q", b"\x0d": ">q"}
 
 
 def detached_header(path: Path) -> Path | None:
-    header = Path(f"{path}.hdr")
-    found = header.is_file() and re.match(screening.GNU_RADIO, screening.extent_of(header).head(32), re.DOTALL)
-    return header if found else None
+    header = f"{path}.hdr"
+    head = screening.extent_of(Path(header)).head(32) if os.path.isfile(header) else b""  # noqa: PTH113
+    return Path(header) if re.match(screening.GNU_RADIO, head, re.DOTALL) else None
 
 
 def read_gnuradio(path: Path, given: Given) -> list[Recording]:
@@ -91,7 +92,7 @@ def _segments(path: Path, warnings: list[str]) -> Iterator[tuple[dict[str, Any],
 
 
 def _fields(header: Extent) -> dict[str, Any]:
-    data, fields = header.head(header.size), {}
+    data, fields = header.head(header.size), dict[str, Any]()
     for match in _FIELD.finditer(data):
         form = _VALUES.get(match[2])
         value = struct.unpack_from(form, data, match.end())[0] if form else match[2] == b"\0"

@@ -4,6 +4,7 @@ Real writers stray from the schema, so only the fields that rffm uses are checke
 """
 
 import json
+import os
 from bisect import bisect_right
 from collections.abc import Callable
 from operator import attrgetter
@@ -149,11 +150,9 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def metadata_of(data: Path) -> Path | None:
     """Return the metadata that lies beside a file under its stem or its whole name, and describes it."""
-    for meta in (
-        Path(f"{stem}{end}") for end in (META, META.upper(), ".json") for stem in (data.with_suffix(""), data)
-    ):
-        if meta == data or not meta.is_file():
-            continue
+    stems = os.path.splitext(data)[0], str(data)  # noqa: PTH122  (a Path for each name doubles the time of a search)
+    names = (stem + end for end in (META, META.upper(), ".json") for stem in stems)
+    for meta in map(Path, filter(os.path.isfile, names)):
         extent = screening.extent_of(meta)
         if meta.suffix == ".json" and b'"global"' not in extent.head(limits.METADATA_BYTES):
             continue
@@ -220,7 +219,7 @@ def _recordings(
     info, segments, faults = metadata.info, metadata.captures or [CaptureSegment()], list(metadata.faults)
     if not (info.datatype or given.datatype):
         raise _fault([*faults, "its metadata has no core:datatype"][0])
-    rates = {segment.sample_rate for segment in segments if (segment.sample_rate or 0) > 0}
+    rates = {own for segment in segments if (own := segment.sample_rate or 0) > 0}
     if len(rates) > 1:
         raise RecordingError("its captures have different sample rates. Split it into a recording for each")
     (parsed, origin), channels = given.choose(info.datatype, ORIGIN), info.num_channels

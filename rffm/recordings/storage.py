@@ -131,7 +131,7 @@ class Mapped:
             run = bisect_right(starts, start) - 1
             count = min(len(out), starts[run + 1] - start, BLOCK_BYTES // stride)
             block = out[:count] if self.channels == 1 else np.empty(((count - 1) * self.channels + 1, 2), out.dtype)
-            if os.preadv(descriptor, [block], self.runs[run][0] + (start - starts[run]) * stride) < block.nbytes:
+            if os.preadv(descriptor, [block.data], self.runs[run][0] + (start - starts[run]) * stride) < block.nbytes:
                 raise EOFError("it has become shorter")
             if self.channels > 1:
                 out[:count] = block[:: self.channels]
