@@ -11,7 +11,7 @@ import numpy as np
 from rffm.errors import ArgumentError, RecordingError, listed
 from rffm.recordings import Recording, RecordingWarning, arrays, labels, short_names
 from rffm.recordings.finding import Survey, absolute, captures_in, identity, survey
-from rffm.recordings.labels import SPLITS, Row, tidy
+from rffm.recordings.labels import LABEL, SPLITS, Row, rank, split_of, tidy
 from rffm.recordings.opening import is_capture
 
 Labels = Literal["folders", "annotations"]
@@ -101,7 +101,15 @@ def _table(root: Path) -> tuple[Path, list[Row]] | None:
     except OSError as error:
         raise RecordingError(f"{error.filename}: {error.strerror}") from error
     except RecordingError as error:
-        raise RecordingError(f"{root if root.is_dir() else root.parent}: {error}") from error
+        fix = '; or, to do without it, set labels to "folders"' * root.is_dir()
+        raise RecordingError(f"{root if root.is_dir() else root.parent}: {error}{fix}") from error
+    for path, rows in list(tables.items()):  # a mere list of contents does not win over class folders
+        pairs = {(row.file.removeprefix("./").partition("/")[0], row.label) for row in rows if "/" in row.file}
+        in_folders = len({top for top, _ in pairs}) > 1 and not any(row.split or split_of(row.file) for row in rows)
+        if in_folders and rank(path.stem, LABEL) is None:
+            del tables[path]
+            other = sorted({label for top, label in pairs if top.casefold() != label.casefold()})
+            _warn(root, f"the folders give the classes. Give {path.name} itself to use its labels", other)
     if len(tables) > 1:
         raise RecordingError(f"{root}: {listed([x.name for x in tables])} all give files and labels. Give one of them")
     return next(iter(tables.items()), None)
@@ -134,7 +142,7 @@ def _by_table(
                 f"{table}: lines {listed([row.line for row in same], 5)} give {file.name} different labels. Keep one; "
                 "to label parts of a file, use SigMF annotations"
             )
-    splits = {file: same[0].split.lower() or _split_of(same[0].file.rpartition("/")[0]) for file, same in files.items()}
+    splits = {file: same[0].split or split_of(same[0].file.rpartition("/")[0]) for file, same in files.items()}
     _check_part(table, part, set(splits.values()))
     classes = _of_files(table, {x: same[0] for x, same in files.items() if part in (None, splits[x])}, datatype, rate)
     known = {os.path.realpath(file.with_suffix("")) for file in files}  # one name stands for both of a SigMF pair
@@ -194,17 +202,13 @@ def _locate(table: Path, rows: list[Row]) -> dict[Path, list[Row]]:
     return files
 
 
-def _split_of(name: str) -> str:
-    return next((word for word in labels.words(name) if word in SPLITS), "")
-
-
 def _one_part(root: Path, part: str | None, recordings: list[Recording]) -> list[Recording]:
     """Return the recordings, or those of the named part. Arrays of examples often come in parts."""
     splits: dict[Recording, np.ndarray] = {}
     for x in recordings:
         name = f"{x.member or ''} {x.path.relative_to(root) if root in x.path.parents else ''}" if x.examples else ""
         stated = x.examples.splits if x.examples else None
-        splits[x] = np.array([_split_of(name)]) if stated is None else stated
+        splits[x] = np.array([split_of(name)]) if stated is None else stated
     _check_part(root, part, {str(name) for names in splits.values() for name in np.unique(names)})
     wanted = {x: np.flatnonzero(names == part) for x, names in splits.items()} if part else {}
     picked = [x if len(rows) == len(splits[x]) else arrays.selected(x, rows) for x, rows in wanted.items() if len(rows)]

@@ -75,7 +75,7 @@ def recordings_of(
         if array.is_stack:
             limits.check_examples(math.prod(array.sizes) // max(array.sizes) if array.column_major else array.sizes[0])
             pool = [other for other in (*arrays, *beside) if not other.is_complex and len(other.sizes) <= 2]
-            related = [x for x in pool if subject(x.name) == subject(array.name) or len(shards or stacks) == 1]
+            related = [x for x in pool if _belong(array, x, alone=len(shards or stacks) == 1)]
             found = _from_arrays(array, related, kind) or _from_table(path, array, given, shards or stacks)
             if not found:
                 _refuse_unfit(array, related)
@@ -102,6 +102,12 @@ def recordings_of(
         )
     warnings = (f"{problem}, so it is skipped",) if unclear else ()
     return [names.named(dataclasses.replace(recording, warnings=warnings)) for recording in recordings]
+
+
+def _belong(stack: Array, other: Array, alone: bool) -> bool:
+    """Whether the names are about one set. Beside a lone stack, one name may say more than the other."""
+    first, second = subject(stack.name), subject(other.name)
+    return first == second or (alone and (first < second or second < first))
 
 
 def _bytes(array: Array) -> int:
@@ -272,7 +278,7 @@ def _from_table(path: Path, stack: Array, given: Given, shards: Sequence[Array])
                 )
             classes, indices = labels.encode(np.array([row.label for row in rows]), table.name)
             snr = labels.numbers([row.snr for row in rows]).astype(np.float32)
-            splits = np.array([row.split.lower() for row in rows]) if rows[0].split else None
+            splits = np.array([row.split for row in rows]) if any(row.split for row in rows) else None
             return _Labels(Examples(0, classes, indices, snr, table.name, splits), labels.rate_of(rows))
     return None
 

@@ -41,7 +41,7 @@ def words(name: str) -> list[str]:
 def rank(name: str, role: Sequence[str]) -> int | None:
     """Return the place in `role` of the name's best word, or None if the name has another role."""
     found = set(words(name))
-    if role is not SNR and found & set(SNR):
+    if "snr" not in role and found & set(SNR):
         return None
     return next((place for place, word in enumerate(role) if word in found), None)
 
@@ -49,6 +49,11 @@ def rank(name: str, role: Sequence[str]) -> int | None:
 def subject(name: str) -> frozenset[str]:
     """Return the words that say which set a name is about: `X_train` and `train_labels` both give "train"."""
     return frozenset(words(name)).difference(LABEL, SNR, _FILLERS)
+
+
+def split_of(name: str) -> str:
+    """Return the part of a split that a name speaks of, such as "train", or ""."""
+    return next((word for word in words(name) if word in SPLITS), "")
 
 
 def encode(values: np.ndarray, source: str) -> tuple[tuple[str, ...], np.ndarray]:
@@ -90,6 +95,7 @@ def tables_in(folder: Path) -> list[Path]:
         path
         for path in sorted(folder.iterdir())
         if path.suffix.lower() in TABLES
+        and path.is_file()
         and not path.name.startswith((".", "~$"))
         and (path.suffix.lower() != ".txt" or rank(path.stem, LABEL) is not None)
         and not {"classes", "names", "map", "mapping"} & set(words(path.stem))
@@ -99,14 +105,14 @@ def tables_in(folder: Path) -> list[Path]:
 def read_table(path: Path, required: bool = False) -> list[Row]:
     """Return the rows of a CSV of labels, as a script or a spreadsheet saves it, or none if it is something else.
 
-    Without a header, which only a `required` file or one named for labels may lack, the columns are the label alone,
-    or a file or an index and then the label.
+    A table that is `required`, or named for labels, need not name its column of labels if it has only one that could
+    be. Without a header, its columns are the label alone, or a file or an index and then the label.
     """
-    extent = screening.extent_of(path)
+    extent, required = screening.extent_of(path), required or rank(path.stem, LABEL) is not None
     encoding = json.detect_encoding(head := extent.head(1 << 16))
     try:
-        delimiter, start, columns = _header(head.decode(encoding, errors="replace"))
-        if not (columns or required or rank(path.stem, (*LABEL, "metadata")) is not None):
+        delimiter, start, columns = _header(head.decode(encoding, errors="replace"), required)
+        if not (columns or required or path.stem == "metadata"):
             return []
         limits.check_table(path.name, extent.size)
         lines = _cells(extent.head(extent.size).decode(encoding), delimiter)[start:]
@@ -116,10 +122,10 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         raise RecordingError(f"{path.name} is no CSV: {error}") from error
     if lines and not columns:
         first = lines[0][1]
-        if len(first) > 1 and not re.fullmatch(r"\d+|.*\.\w+", first[0]):
-            if required or rank(path.stem, LABEL) is not None:
-                raise RecordingError(f"{path.name} has no column of labels. Name one `label` in its first row")
+        if not required and not (len(first) > 1 and first[0].isdigit()):  # TorchSig's older metadata.csv has no header
             return []
+        if len(first) > 1 and not re.fullmatch(r"\d+|.*\.\w+", first[0]):
+            raise RecordingError(f"{path.name} has no column of labels. Name one `label` in its first row")
         columns = {"label": 0} if len(first) == 1 else {"position" if first[0].isdigit() else "file": 0, "label": 1}
     rows = []
     for line, cells in lines:
@@ -128,7 +134,8 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
             raise RecordingError(f"line {line:,} of {path.name} lacks its label or its file. Fill it in, or remove it")
         for role in values.keys() & {"snr", "sample_rate"}:
             values[role] = _number(values[role], role == "sample_rate", f"line {line:,} of {path.name}")
-        rows.append(Row(line, **values)._replace(file=values.get("file", "").replace("\\", "/")))
+        row = Row(line, **values)
+        rows.append(row._replace(file=row.file.replace("\\", "/"), split=row.split and split_of(row.split)))
     return rows
 
 
@@ -150,25 +157,30 @@ def _cells(text: str, delimiter: str, most: int | None = None) -> list[tuple[int
     return list(itertools.islice((x for x in lines if any(x[1]) and not x[1][0].startswith("sep=")), most))
 
 
-def _header(text: str) -> tuple[str, int, dict[str, int]]:
+def _header(text: str, required: bool) -> tuple[str, int, dict[str, int]]:
     """Return the delimiter, the number of lines before the data, and the column of each role in `Row`."""
     tops = {delimiter: _cells(text, delimiter, TITLE_ROWS) for delimiter in ",;\t|"}
     widths = {delimiter: sorted(len(cells) for _, cells in lines) or [0] for delimiter, lines in tops.items()}
     delimiter = max(";\t|,", key=lambda x: widths[x][len(widths[x]) // 2] > 1)  # a comma may be a decimal one
     width = widths[delimiter][len(widths[delimiter]) // 2]
-    headers = [(_columns(cells), number) for number, (_, cells) in enumerate(tops[delimiter], 1) if len(cells) >= width]
+    headers = [
+        (_columns(cells, required), number)
+        for number, (_, cells) in enumerate(tops[delimiter], 1)
+        if len(cells) >= width
+    ]
     if width == 1:  # a label such as "class A" is no header
         headers = [x for x in headers if tops[delimiter][x[1] - 1][1][0].lower() in LABEL]
     columns, start = max(headers, key=lambda header: len(header[0]), default=({}, 0))
     return (delimiter, start, columns) if columns else (delimiter, 0, {})
 
 
-def _columns(names: list[str]) -> dict[str, int]:
+def _columns(names: list[str], required: bool) -> dict[str, int]:
     """Return the column of each role, if the cells are a header with labels in it."""
     if any(re.fullmatch(r"[\d.,+-]+|.*\.[a-z][\w-]*", name, re.IGNORECASE) for name in names[:1]):
         return {}  # an index or a file's name
     columns: dict[str, int] = {}
-    roles = {"label": LABEL, "file": FILE, "snr": SNR, "split": ("split", "set", "subset")}
+    label = [word for word in LABEL if word != "y" or "x" not in map(str.lower, names)]  # x, y and z are a place
+    roles = {"label": label, "file": FILE, "snr": SNR[:2], "split": ("split", "set", "subset")}
     for role, known in (roles | {"position": ("index", "idx"), "sample_rate": ("rate", "fs", "samplerate")}).items():
         # A name counts if it says no more than its role: `file_name` does, and `file_size` does not.
         allowed = {*known, *_FILLERS, "sample", "sampling", "hz", "example", "type", "true", "id"}
@@ -178,7 +190,7 @@ def _columns(names: list[str]) -> dict[str, int]:
     if keys := [i for i, name in enumerate(names) if name.lower() == "id" or (i, name) == (0, "")]:
         columns["key"] = keys[-1]
     others = [column for column, name in enumerate(names) if name and column not in columns.values()]
-    if "label" not in columns and len(others) == 1 and columns.keys() & {"file", "position"}:
+    if required and "label" not in columns and len(others) == 1 and columns.keys() & {"file", "position"}:
         columns["label"] = others[0]
     return columns if "label" in columns else {}
 

@@ -176,6 +176,16 @@ def test_a_table_of_files(text, captures):
     assert set(find_classes(captures, None, "folders").values()) == {"day1", "day2"}
 
 
+def test_other_tables_do_not_pass_for_labels(captures):
+    write(captures / "checksums.csv", b"file,md5\nday1/a.cs16,ab\nday2/a.cs16,cd\n")
+    write(captures / "places.csv", b"file,x,y\nday1/a.cs16,1,2\nday2/a.cs16,3,4\n")
+    assert set(classes_of(captures).values()) == {"day1", "day2"}
+    write(captures / "contents.csv", b"file,modulation\nday1/a.cs16,FM\nday2/a.cs16,AM\n")
+    with pytest.warns(RecordingWarning, match=r"Give contents\.csv itself"):
+        assert set(classes_of(captures).values()) == {"day1", "day2"}
+    assert not rffm.open_recording(save(captures / "a.npy", X_test=np.tile(SAMPLES, (4, 1)), y_train=NAMES)).examples
+
+
 def test_a_file_for_each_example(tmp_path):
     save(tmp_path / "7.npz", iq=SAMPLES, label="FM")
     save(tmp_path / "8.mat", frame=SAMPLES, label="AM")
