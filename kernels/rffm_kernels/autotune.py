@@ -36,7 +36,7 @@ log = logging.getLogger("rffm_kernels")
 
 
 class WorkerError(Exception):
-    """The worker ended, with this exit status and last line of output."""
+    """The worker ended for a reason that is no candidate's: it may have no memory, or no access to the GPU."""
 
 
 class Worker:
@@ -44,25 +44,32 @@ class Worker:
 
     def __init__(self) -> None:
         self.process: subprocess.Popen | None = None
+        self.has_answered, self.failure = False, ""
         self.lock = threading.Lock()
 
-    def ask(self, *request: Any) -> Any:
+    def ask(self, *request: Any) -> Measurement:
+        """Return the answer to a request, or a rejection if that made the worker hang or crash."""
         with self.lock:
-            while True:
+            while self.has_answered or not self.failure:  # one that never worked is not started again
                 process = self.process = self.process or self._start()
                 try:
                     self.connection.send(request)
-                    return self.connection.recv()
+                    answer, self.has_answered = self.connection.recv(), True
+                    return answer
                 except (EOFError, ConnectionError):
                     self.process, status = None, process.wait()
-                    with self.output:
-                        self.output.seek(0)
-                        if status:
-                            raise WorkerError(status, last_line(self.output.read())) from None
                 except BaseException:  # after Ctrl-C, its answer would be taken for that of the next request
                     process.kill()
                     self.process = None
                     raise
+                with self.output:
+                    self.output.seek(0)
+                    if status in FATAL:
+                        return Measurement(rejection=FATAL[status], fatal=True)
+                    if status:
+                        self.failure = last_line(self.output.read()) or f"exit status {status}"
+                        break
+            raise WorkerError(self.failure)
 
     def _start(self) -> subprocess.Popen:
         self.connection, theirs = Pipe()
@@ -91,38 +98,31 @@ def tune(problem: Problem, may_use_cudnn: bool, source: str) -> tuple[Variant | 
 
     The search is greedy: each change is tried on the best variant so far. `source` is a hash of the kernels' source.
     """
-    op, device, dtype, sizes = problem
-    sizes = sizes._replace(spare_memory=0)  # it changes no measurement
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    changes = list(search_space(problem, not gpu or torch.cuda.get_device_capability(device) >= (9, 0), may_use_cudnn))
-    cache = get_cache_manager(_hash(op, dtype, sizes, gpu, torch.__version__, triton.__version__, source))
+    has_tma = problem.device.type != "cuda" or torch.cuda.get_device_capability(problem.device) >= (9, 0)
+    changes, cache = list(search_space(problem, has_tma, may_use_cudnn)), Cache(problem, source)
     best, compiled = None, False
     measured: dict[Variant, Measurement] = {}
-    for i, change in enumerate(changes):
-        ours = change.fused and not change.cudnn
-        if not (ours or best):
-            break
-        variant = change._replace(tiles=tuple(dict(best.tiles + change.tiles).items())) if ours and best else change
-        file = f"rffm-{_hash(variant)}.json"
-        try:
-            found = Measurement(*json.loads(Path(cache.get_file(file) or "").read_text()))
-        except (OSError, ValueError, TypeError):
-            try:
-                compiled = compiled or _compile(problem, changes[i:])
-                found = _measure(problem, variant, best)
-            except WorkerError as error:
-                status, line = error.args
-                outcome = "the best variant so far" if best else "its default variant, unchecked"
-                log.warning(f"Autotuning {op} stopped ({line or f'status {status}'}); running {outcome}")
-                return best or (None if measured else DEFAULT), measured
-            if found.rejection.startswith(("breaks", *FATAL.values())) and (best or not measured):
-                log.warning(f"Autotuning {op}: skipping [{change}] from now on, which {found.rejection}")
-            if found.repeatable:
-                with suppress(OSError):
-                    cache.put(json.dumps(found), file, binary=False)
-        measured[variant] = found
-        if not found.rejection and (best is None or found.seconds < MARGIN * measured[best].seconds):
-            best = variant
+    try:
+        for i, change in enumerate(changes):
+            if not (change.fused or best):
+                break
+            tiles = dict(best.tiles + change.tiles if best and change.fused else change.tiles)
+            variant = change._replace(tiles=tuple(tiles.items()))
+            if not (found := cache.get(variant)):
+                if not compiled:
+                    torch.cuda.empty_cache()  # the worker needs room on the GPU
+                    worker.ask("compile", problem, changes[i:])  # if that crashes it, measuring finds the culprit
+                    compiled = True
+                cache.put(variant, found := worker.ask("measure", problem, variant, best))
+                if found.fatal and (best or change == DEFAULT):  # or else the fault is likely the default's again
+                    log.warning(f"Autotuning {problem.op}: skipping [{change}] from now on, which {found.rejection}")
+            measured[variant] = found
+            if not found.rejection and (best is None or found.seconds < MARGIN * measured[best].seconds):
+                best = variant
+    except WorkerError as error:
+        unchecked = "" if measured else "; its default variant runs unchecked, and `rffm doctor` can check it"
+        log.warning(f"Autotuning {problem.op} stopped ({error}){unchecked}")
+        return best if measured else DEFAULT, measured
     return best, measured
 
 
@@ -143,25 +143,25 @@ def search_space(problem: Problem, has_tma: bool, may_use_cudnn: bool) -> Iterat
         yield Variant("triton", fused=False, cudnn=True)  # SDPA pays for padding, so only where there is little
 
 
-def _compile(problem: Problem, variants: list[Variant]) -> bool:
-    """Have the worker fill Triton's cache on all cores. If a compiler crashes it, `_measure` finds the culprit."""
-    torch.cuda.empty_cache()  # the worker needs room on the GPU
-    try:
-        worker.ask("compile", problem, variants)
-    except WorkerError as error:
-        if error.args[0] not in FATAL:
-            raise
-    return True
+class Cache:
+    """The measurements of one problem, in Triton's cache."""
+
+    def __init__(self, problem: Problem, source: str) -> None:
+        op, device, dtype, sizes = problem
+        gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+        key = op, dtype, sizes._replace(spare_memory=0), gpu, torch.__version__, triton.__version__, source
+        self.files = get_cache_manager(_hash(key))
+
+    def get(self, variant: Variant) -> Measurement | None:
+        with suppress(OSError, ValueError, TypeError):
+            return Measurement(*json.loads(Path(self.files.get_file(f"rffm-{_hash(variant)}.json")).read_text()))
+        return None
+
+    def put(self, variant: Variant, found: Measurement) -> None:
+        if found.repeatable:
+            with suppress(OSError):
+                self.files.put(json.dumps(found), f"rffm-{_hash(variant)}.json", binary=False)
 
 
-def _measure(problem: Problem, variant: Variant, baseline: Variant | None) -> Measurement:
-    try:
-        return worker.ask("measure", problem, variant, baseline)
-    except WorkerError as error:
-        if error.args[0] not in FATAL:
-            raise
-        return Measurement(rejection=FATAL[error.args[0]])
-
-
-def _hash(*key: Any) -> str:
+def _hash(key: tuple) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()

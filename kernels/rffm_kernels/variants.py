@@ -94,4 +94,5 @@ class Measurement(NamedTuple):
     error: float = math.nan  # against the float64 reference
     seconds: float = math.inf  # forward and backward, for an op that has a choice
     rejection: str = ""
+    fatal: bool = False  # to the process that ran it
     repeatable: bool = True  # or else it may have been the machine's fault, and is not cached

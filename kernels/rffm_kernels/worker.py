@@ -37,12 +37,12 @@ def main() -> None:
             signal.alarm(DEADLINE_SECONDS)  # it kills the process, even inside a call to the driver
             torch.cuda.set_device(problem.device if problem.device.type == "cuda" else -1)
             answer = {"compile": compile_ahead, "measure": measure}[name](problem, *arguments)
-            if not (broken := _context_error(problem.device)):
-                torch.cuda.empty_cache()
+            if answer and answer.fatal:
+                connection.send(answer)
+                break
+            torch.cuda.empty_cache()  # before the parent goes on
             connection.send(answer)
             signal.alarm(0)
-            if broken:
-                break
     os._exit(0)  # a broken context can abort Python's own clean-up
 
 
@@ -68,7 +68,7 @@ def measure(problem: Problem, variant: Variant, baseline: Variant | None) -> Mea
         error = max(errors(op, _arguments(problem, CHECKED_LENGTHS, 3), variant, expected).values())
         if not error <= tolerance:
             return Measurement(error, rejection=f"disagrees with the reference (error {error:.2g})")
-        if not sizes.tokens:
+        if not sizes.tokens:  # it has no choice to make
             return Measurement(error)
 
         # Races, and the later tiles of a persistent kernel, show only at full size.
@@ -87,7 +87,7 @@ def measure(problem: Problem, variant: Variant, baseline: Variant | None) -> Mea
         raise
     except Exception as failure:  # a compiler can fail in any way
         if broken := _context_error(problem.device):
-            return Measurement(rejection=f"breaks the CUDA context ({broken})")
+            return Measurement(rejection=f"breaks the CUDA context ({broken})", fatal=True)
         rejection = f"failed ({type(failure).__name__}: {last_line(str(failure))})"
         return Measurement(rejection=rejection, repeatable=isinstance(failure, triton.TritonError))
 

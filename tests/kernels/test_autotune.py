@@ -162,6 +162,8 @@ def test_a_worker_that_ends_for_another_reason_blames_no_candidate(ending, words
     dying_worker(monkeypatch, ending)
     assert choice("swiglu") == DEFAULT
     assert words in caplog.text
+    monkeypatch.setattr(autotune, "WORKER", None)  # it is not started again
+    assert choice("swiglu") == DEFAULT
     asked = answer(lambda _: Measurement(0))
     assert (choice("swiglu"), asked) == (DEFAULT, [DEFAULT])
 
