@@ -2,12 +2,10 @@
 
 import hashlib
 import itertools
-import json
 import math
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +17,7 @@ from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.errors import ArgumentError, RffmError, check_count
 from rffm.files import new_folder
+from rffm.recordings import Capture, write_sigmf
 from rffm.signals.generation import generate
 from rffm.signals.modulations import DISTINCT, RADIOML_2016, RADIOML_2018, look_up
 
@@ -78,18 +77,24 @@ def write_labelled(
     recipe = Recipe(classes, snrs, length, seed, channel)
     pairs = len(recipe.pairs)
     per_file = max(1, min(count // FEWEST_FILES, FILE_EXAMPLES // pairs))
+    fields = {
+        "core:recorder": "rffm synth",
+        "core:description": "Generated examples, each a capture with one annotation.",
+        "rffm:classes": recipe.names,
+        "rffm:seed": seed,
+        "rffm:impairments": channel.model_dump(exclude={"snr_db"}, exclude_none=True),
+    }
     with new_folder(out) as folder:
         if (size := pairs * count * length * SAMPLE_BYTES) > (free := shutil.disk_usage(folder).free):
             raise RffmError(f"the examples need {size / 1e9:,.1f} GB and {out} has room for {free / 1e9:,.1f} GB")
         for number, first in enumerate(range(0, count, per_file)):
             indices = torch.arange(first, min(first + per_file, count))
-            labels: list[tuple[str, float]] = []
-            with (folder / f"synth-{number:05}.sigmf-data").open("xb") as file:
-                for name, snr in recipe.pairs:
-                    file.writelines(x.astype("<c8", copy=False).tobytes() for x in recipe.examples(name, snr, indices))
-                    labels += [(name, snr)] * len(indices)
-            with (folder / f"synth-{number:05}.sigmf-meta").open("x") as text:
-                json.dump(_metadata(labels, length, recipe.names, seed, channel), text, indent=1)
+            blocks = (block for pair in recipe.pairs for block in recipe.examples(*pair, indices))
+            labels = [pair for pair in recipe.pairs for _ in range(len(indices))]
+            captures = [Capture(index * length, length) for index in range(len(labels))]
+            with write_sigmf(folder / f"synth-{number:05}.sigmf-meta", blocks, fields, captures) as annotations:
+                for capture, (name, snr) in zip(captures, labels, strict=True):
+                    annotations.add(capture.start, length, name, {"rffm:snr_db": snr} if math.isfinite(snr) else {})
     return pairs * count
 
 
@@ -104,26 +109,3 @@ def _with_noise(channel: Impairments, snr: float) -> Impairments:
 def _first_seed(seed: int, name: str, snr: float) -> int:
     """Hashed, so that sets written with neighbouring seeds share no example."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {name} {float(snr)}".encode(), digest_size=8).digest()) >> 2
-
-
-def _metadata(
-    labels: list[tuple[str, float]], length: int, names: list[str], seed: int, channel: Impairments
-) -> dict[str, Any]:
-    return {
-        "global": {
-            "core:datatype": "cf32_le",
-            "core:version": "1.2.0",
-            "core:recorder": "rffm synth",
-            "core:description": "Generated examples, each a capture with one annotation.",
-            "core:extensions": [{"name": "rffm", "version": "1.0.0", "optional": True}],
-            "rffm:classes": names,
-            "rffm:seed": seed,
-            "rffm:impairments": channel.model_dump(exclude={"snr_db"}, exclude_none=True),
-        },
-        "captures": [{"core:sample_start": index * length} for index in range(len(labels))],
-        "annotations": [
-            {"core:sample_start": index * length, "core:sample_count": length, "core:label": name}
-            | ({"rffm:snr_db": snr} if math.isfinite(snr) else {})
-            for index, (name, snr) in enumerate(labels)
-        ],
-    }
