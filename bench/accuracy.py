@@ -27,7 +27,7 @@ def main(
     picture: Annotated[Path, typer.Option(help="A PNG file for the curves.")] = Path("docs/pictures/accuracy.png"),
 ) -> None:
     """Train both models on the CPU with the standard strategy, and test them on examples that were held out."""
-    data, le = generate_dataset(snrs=SNRS, count=count, length=SAMPLES)
+    data, le = generate_dataset(snrs=SNRS, count=count, length=SAMPLES, seed=0)
     x = PowerNormalization()(data.signals(slice(None)))  # CLDNN does not do that for itself
     data = Dataset.from_numpy(x[:, 0].numpy(), Modulation=data.df["Modulation"], SNR=data.df["SNR"])
     rest, test = data.split(1 / 14, ["Modulation", "SNR"], seed=0)

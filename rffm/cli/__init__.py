@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it runs, so that `rffm --help` does not wait for torch."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -73,6 +74,7 @@ for command in report, replay, finetune, train_classifier, evaluate, predict, em
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial results
     try:
         app(prog_name="rffm")
     except RffmError as error:

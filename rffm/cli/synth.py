@@ -16,7 +16,7 @@ def synth(
     count: Annotated[int, typer.Option(min=1, max=10**9, help="Examples of each class at each SNR.")] = 100,
     length: Annotated[int, typer.Option(min=1, max=2**24, help="Samples in an example.")] = 1024,
     snr: Annotated[str, typer.Option(metavar="DB,...", help="The SNRs in dB. inf adds no noise.")] = "0,10,20",
-    seed: Annotated[int, typer.Option(min=0, help="Another seed gives other examples.")] = 0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Repeats an earlier set. By default it is new.")] = None,
     channel: Annotated[bool, typer.Option(help="Offsets, fading, phase noise and I/Q imbalance, beside noise.")] = True,
 ) -> None:
     """Write generated signals as labelled SigMF recordings."""
@@ -26,8 +26,9 @@ def synth(
         raise RffmError(f"--snr takes numbers with commas between them, such as -10,0,10, not {snr!r}") from error
 
     from rffm.config.impairments import CHANNEL, Impairments
-    from rffm.data.generated import write_labelled
+    from rffm.data.generated import fresh_seed, write_labelled
 
     names = [name.strip() for name in classes.split(",")]
+    seed = fresh_seed() if seed is None else seed
     written = write_labelled(out, names, snrs, count, length, seed, CHANNEL if channel else Impairments())
-    print(f"wrote {written:,} examples of {length:,} samples to {out}")
+    print(f"wrote {written:,} examples of {length:,} samples to {out}, with --seed {seed}")

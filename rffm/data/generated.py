@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,9 +41,14 @@ class Recipe:
         self.pairs = list(itertools.product(self.names, self._channels))
 
     def examples(self, name: str, snr: float, indices: torch.Tensor) -> Iterator[np.ndarray]:
-        """In batches of shape (B, length), complex64."""
+        """Yield batches of shape (B, length), complex64."""
         for seeds in (indices + _first_seed(self._seed, name, snr)).split(max(1, BATCH_SAMPLES // self._length)):
             yield generate(seeds, self._length, [name], self._channels[snr]).samples.numpy()
+
+
+def fresh_seed() -> int:
+    """Return a seed that no other set has. It ignores the global generators, which a program may seed alike twice."""
+    return secrets.randbits(48)  # a JSON reader's doubles hold it exactly
 
 
 def generate_dataset(
@@ -50,14 +56,16 @@ def generate_dataset(
     snrs: Sequence[float] = (0, 10, 20),
     count: int = 100,
     length: int = 1024,
-    seed: int = 0,
+    seed: int | None = None,
     channel: Impairments = CHANNEL,
 ) -> tuple[Dataset, Encoder]:
-    """`count` examples of each class at each SNR, in memory. They are those that `rffm synth` writes."""
+    """Return `count` examples of each class at each SNR, in memory. They are those that `rffm synth` writes.
+
+    Without a seed, each call gives new examples. The seed that was used is the Dataset's `metadata["seed"]`.
+    """
     check_count("count", count)
     check_count("length", length)
-    if seed is None:  # elsewhere that asks for fresh draws, and two such sets would be the same
-        raise ArgumentError("seed must be a whole number, and sets share no example only if theirs differ")
+    seed = fresh_seed() if seed is None else seed
     recipe = Recipe([classes] if isinstance(classes, str) else classes, np.ravel(snrs).tolist(), length, seed, channel)
     if not recipe.pairs:
         raise ArgumentError("give one or more SNRs")
@@ -67,7 +75,7 @@ def generate_dataset(
         block[:, 0], block[:, 1] = samples.real, samples.imag
     names, levels = (np.repeat(values, count) for values in zip(*recipe.pairs, strict=True))
     data = Dataset.from_numpy(x.reshape(-1, 2, length), **{MODULATION: names, SNR: levels})
-    return data, Encoder(recipe.names, MODULATION)
+    return Dataset(data.df, {"seed": seed}), Encoder(recipe.names, MODULATION)
 
 
 def write_labelled(
@@ -107,5 +115,5 @@ def _with_noise(channel: Impairments, snr: float) -> Impairments:
 
 
 def _first_seed(seed: int, name: str, snr: float) -> int:
-    """Hashed, so that sets written with neighbouring seeds share no example."""
+    """Return a hash, so that sets written with neighbouring seeds share no example."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {name} {float(snr)}".encode(), digest_size=8).digest()) >> 2

@@ -9,8 +9,8 @@ from rffm.checkpoint import Checkpoint, checkpoint_path, checkpoints, read_store
 from rffm.config import TrainConfig
 from rffm.display import Display
 from rffm.errors import DamagedError, RffmError
-from rffm.files import sync
-from rffm.pretrain.folder import locked, set_aside, take_over
+from rffm.files import locked, sync
+from rffm.pretrain.folder import set_aside, take_over
 from rffm.pretrain.identity import Data
 from rffm.pretrain.metrics import Metrics, wants_tensorboard
 from rffm.pretrain.trainer import Trainer, last_before_decay

@@ -1,14 +1,12 @@
 """A run's folder: who may use it, and where the run resumes from. Only rank 0 comes here."""
 
 import contextlib
-import errno
-import fcntl
 import filecmp
 import json
 import logging
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,30 +16,14 @@ from rffm.checkpoint import FORMAT_1, Checkpoint, checkpoints, intact, read_head
 from rffm.config import Config
 from rffm.config.loading import load_written
 from rffm.errors import ConfigError, DamagedError, RffmError, listed
-from rffm.files import PARTIAL, atomically, sync, unused
+from rffm.files import LOCK, PARTIAL, atomically, locked, sync, unused
 from rffm.pretrain.identity import Data, changed_settings, refuse_changes
 from rffm.pretrain.metrics import METRICS, read_metrics
 from rffm.pretrain.trainer import last_before_decay, same_decay_until
 
-SETTINGS, FILES, LOCK = "config.yaml", "data.json", ".lock"
+SETTINGS, FILES = "config.yaml", "data.json"
 
 log = logging.getLogger("rffm")
-
-
-@contextlib.contextmanager
-def locked(run: Path) -> Iterator[None]:
-    """The system lifts the lock when its process ends, however it ends."""
-    with contextlib.ExitStack() as files:
-        try:
-            run.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(files.enter_context((run / LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RffmError(f"{run} is in use by another run that is still going") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise RffmError(f"{run} cannot be the run's folder: {error.strerror}") from error
-            log.warning("%s is on a file system without locks, so a second run there would go unnoticed", run)
-        yield
 
 
 def refuse_if_live(run: Path) -> None:

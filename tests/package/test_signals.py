@@ -1,5 +1,6 @@
 """The receivers here are written from the textbook. They ask the generator for settings, never for symbols."""
 
+import functools
 import json
 import math
 
@@ -14,8 +15,9 @@ from typer.testing import CliRunner
 
 from rffm.cli.synth import synth
 from rffm.config.impairments import CHANNEL, Impairments
+from rffm.data import generate_dataset
 from rffm.errors import RffmError
-from rffm.signals import MODULATIONS, RADIOML_2016, RADIOML_2018, SYNONYMS, describe, generate, impair
+from rffm.signals import MODULATIONS, RADIOML_2016, RADIOML_2018, SYNONYMS, describe, generate, generation, impair
 
 OFF = Impairments()
 Q = stats.norm.sf
@@ -422,6 +424,25 @@ def test_a_row_depends_only_on_its_seed(samples):
         assert torch.equal(impair(whole.samples[rows], seeds[rows], CHANNEL), impaired[rows])
 
 
+def test_the_compiler_traces_one_graph_that_gives_the_same_signals(monkeypatch):
+    compiled = functools.partial(torch.compile, fullgraph=True, backend="eager")
+    monkeypatch.setattr(generation, "_compiled", lambda: compiled(generation._generate))
+    seeds = torch.arange(400)
+    eager = generate(seeds, 100)
+    assert len(eager.labels.unique()) == len(MODULATIONS)
+    torch.testing.assert_close(generate(seeds, 100, compile=True), eager, rtol=0, atol=1e-4)
+    real = compiled(impair)(torch.view_as_real(eager.samples).mT, seeds, CHANNEL, seeds % 101, False)
+    torch.testing.assert_close(
+        torch.complex(*real.unbind(1)), impair(eager.samples, seeds, CHANNEL, seeds % 101, False)
+    )
+
+
+def test_seeds_give_the_signals_that_stored_runs_were_trained_on():
+    x = generate(torch.arange(400), 64).samples
+    sums = torch.stack([x.sum(), impair(x, torch.arange(400), CHANNEL).sum()])
+    torch.testing.assert_close(sums, torch.tensor([-594.714 - 110.41j, -215.297 - 458.831j]), rtol=0, atol=0.01)
+
+
 def test_a_mixed_batch_holds_what_its_labels_say_with_unit_power():
     seeds = torch.arange(1000)
     mixed = generate(seeds, 256, impairments=OFF)
@@ -467,6 +488,7 @@ def run_synth(out, *options):
     app.command()(synth)
     result = CliRunner().invoke(app, ["--out", str(out), *options], catch_exceptions=False)
     assert result.exit_code == 0, result.output
+    return result.output
 
 
 def contents(folder):
@@ -475,7 +497,9 @@ def contents(folder):
 
 @pytest.mark.filterwarnings("error")
 def test_synth_writes_valid_sigmf_whose_labels_and_snrs_are_true(tmp_path):
-    run_synth(tmp_path, "--classes", "BPSK,AM-DSB-WC", "--count", "21", "--snr", "5,15,inf", "--no-channel")
+    run_synth(
+        tmp_path, "--classes", "BPSK,AM-DSB-WC", "--count", "21", "--snr", "5,15,inf", "--no-channel", "--seed", "0"
+    )
     found = []
     for path in tmp_path.glob("*.sigmf-meta"):
         sigmf.validate.validate(json.loads(path.read_text()))
@@ -491,15 +515,28 @@ def test_synth_writes_valid_sigmf_whose_labels_and_snrs_are_true(tmp_path):
     assert len(set(found)) == len(found) == 2 * 3 * 21
 
 
-def test_synth_is_seeded_and_overwrites_nothing(tmp_path):
-    for folder, seed in (("a", "0"), ("b", "0"), ("c", "1")):
-        run_synth(tmp_path / folder, "--count", "2", "--length", "16", "--snr", "10", "--seed", seed)
+def test_synth_makes_new_examples_unless_given_its_seed_and_overwrites_nothing(tmp_path):
+    options = "--classes", "BPSK,FM", "--count", "2", "--length", "16", "--snr", "10"
+    seed = run_synth(tmp_path / "a", *options).split()[-1]
+    run_synth(tmp_path / "b", *options, "--seed", seed)
+    run_synth(tmp_path / "c", *options)
     first, other = contents(tmp_path / "a"), contents(tmp_path / "c")
+    assert json.loads(first["synth-00000.sigmf-meta"])["global"]["rffm:seed"] == int(seed)
     assert not set(first.values()) & set(other.values())
     for taken in (tmp_path / "a", tmp_path / "a" / min(first)):
         with pytest.raises(RffmError, match="not an empty folder"):
-            run_synth(taken, "--seed", "2")
+            run_synth(taken)
     assert contents(tmp_path / "a") == first == contents(tmp_path / "b")
+
+
+def test_generated_datasets_share_no_example_unless_they_share_a_seed():
+    def made(**seed):
+        torch.manual_seed(0)
+        data, _ = generate_dataset("QPSK", [10], 5, 16, **seed)
+        return {x.tobytes() for x in data.df["I"]}, data.metadata["seed"]
+
+    (first, seed), (second, _) = made(), made()
+    assert not first & second and made(seed=seed)[0] == first
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,6 @@ def test_the_builder_copies_a_reused_buffer():
         (lambda: numbered().split(on="CFO"), "no column 'CFO'"),
         (lambda: numbered(2).split(on="Modulation"), "too few to split"),
         (lambda: generate_dataset(count=0), "count must be"),
-        (lambda: generate_dataset(seed=None), "seed must be"),
         (lambda: generate_dataset(snrs=[]), "one or more SNRs"),
     ],
 )
