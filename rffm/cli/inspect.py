@@ -66,7 +66,7 @@ def _table(title: object, rows: list[tuple[str, str]]) -> str:
 
 
 def _text(recording: "Recording", levels: "Levels", picture: Path | None) -> str:
-    from rffm.recordings.levels import scanned
+    from rffm.recordings.levels import may_hide_nan
 
     origins, rate, examples = recording.origins, recording.sample_rate, recording.examples
     tunings = list(dict.fromkeys(_hertz(capture.center_frequency, "Hz") for capture in recording.captures))
@@ -81,8 +81,8 @@ def _text(recording: "Recording", levels: "Levels", picture: Path | None) -> str
         ("frequency", _from(listed(tunings, 6), origins.center_frequency)),
         ("power", f"{levels.decibels:.1f} dB{measured}"),
     ]
-    if 0 < scanned(recording) < len(recording):
-        rows.append(("NaN", f"none in the first {scanned(recording):,} samples; the rest is only sampled"))
+    if may_hide_nan(recording):
+        rows.append(("NaN", "none among those samples; the file is too long to search in full"))
     if recording.bandwidth:
         rows.append(("bandwidth", _hertz(recording.bandwidth, "Hz")))
     if annotations := recording.annotations:

@@ -18,7 +18,7 @@ _FIX = "Unpack it, and give the folder"
 
 
 def members_of(path: Path, zipped: bool = False) -> dict[str, Extent]:
-    """By name. The names only ever serve as keys, so a member cannot be written anywhere of its own choosing."""
+    """Return the members by name. Names serve only as keys, so no member chooses where it is written."""
     with limits.parsing("a zip archive" if zipped else "a tar archive"):
         return _zip_members(path) if zipped else _tar_members(path)
 
@@ -76,7 +76,7 @@ def _check_count(count: int) -> None:
 
 
 def _name(stored: str, members: dict[str, Extent]) -> str | None:
-    """None for a hidden file, such as the `._x` that macOS packs beside each `x`."""
+    """Return the member's name, or None for a hidden file, such as the `._x` that macOS packs beside each `x`."""
     name = PurePosixPath(stored)
     if str(name) in members:
         raise RecordingError(f"it holds {name} twice. {_FIX}")

@@ -22,7 +22,7 @@ class Datatype(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "Datatype":
-        """Take SigMF's name, in which the byte order defaults to little-endian, or a recorder's, such as `sc16`."""
+        """Parse SigMF's name, in which the byte order defaults to little-endian, or a recorder's, such as `sc16`."""
         plain = name.strip().lower()
         plain = re.sub(r"^(cs|sc)", "ci", _ALIASES.get(plain, plain))
         if not (match := re.fullmatch(r"([cr])([iu]8|[iuf]16|[iuf]32|f64)(?:_([lb])e)?", plain)):
@@ -42,19 +42,19 @@ class Datatype(NamedTuple):
         return 2 * self.component.itemsize
 
     def count(self, size: int, channels: int = 1) -> int:
-        """How many samples of each channel `size` bytes hold."""
+        """Return how many samples of each channel `size` bytes hold."""
         if size <= 0:
             raise RecordingError("it holds no samples. Copy it again, or leave it out")
         if size % (channels * self.sample_bytes):
             each = f" in each of {channels} channels" * (channels > 1)
             raise RecordingError(
                 f"its {size:,} bytes are no whole number of {self.name} samples{each}: it is cut short, or of another "
-                "type. Copy it again, trim the last part of a sample, or give the right datatype"
+                "dtype. Copy it again, trim the last part of a sample, or give the right datatype"
             )
         return size // (channels * self.sample_bytes)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
-        """(count, 2) components to a new complex64 array. Integers fill [-1, 1), as in the sigmf library."""
+        """Return (count, 2) components as a new complex64 array. Integers fill [-1, 1), as in the sigmf library."""
         with np.errstate(over="ignore", invalid="ignore"):  # what does not fit is infinite, which the reader reports
             values = stored.astype(np.float32, order="C")
         if self.component.kind != "f":

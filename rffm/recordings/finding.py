@@ -143,7 +143,7 @@ def absolute(path: str | Path) -> Path:
 
 
 def _open_alone(path: Path, datatype: str | None) -> list[Recording]:
-    """A datatype for one named file can be meant for no other, so it replaces even a WAV or BLUE header's."""
+    """Open one named file. A datatype can be meant for no other, so it replaces even a WAV or BLUE header's."""
     parsed = Datatype.parse(datatype) if datatype else None
     held = recordings_in(path, Given(parsed, True, True))
     if parsed and held[0].datatype != parsed:

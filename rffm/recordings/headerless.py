@@ -57,7 +57,7 @@ def read_headerless(path: Path, given: Given) -> list[Recording]:
 
 
 def _with_portapack_notes(recording: Recording) -> Recording:
-    """A PortaPack writes `sample_rate=500000` and `center_frequency=433920000` into a text file of the same name."""
+    """Add what a PortaPack writes into a text file of the same stem, such as `sample_rate=500000`."""
     for notes in filter(Path.is_file, map(recording.path.with_suffix, (".TXT", ".txt"))):
         values = dict(re.findall(rb"(?m)^(\w+)=(\d{1,12})\s*$", screening.extent_of(notes).head(4096)))
         rate, frequency = (float(values.get(key, 0)) or None for key in (b"sample_rate", b"center_frequency"))
@@ -87,7 +87,7 @@ def read_sdriq(path: Path, given: Given) -> list[Recording]:
 
 
 def bare(path: Path, kind: str, data: Extent, datatype: Datatype, origin: str) -> Recording:
-    """A recording of one run of samples. The formats with a simple header start from this too."""
+    """Return a recording of one run of samples. The formats with a simple header start from this too."""
     length = datatype.count(data.size)
     storage = Mapped(data.file, datatype.component, [(data.offset, length)])
     return Recording(path, kind, datatype, storage, (Capture(0, length),), Origins(origin))

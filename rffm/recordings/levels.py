@@ -32,16 +32,17 @@ class Levels(NamedTuple):
         return {name: text for name, (flagged, text) in raised.items() if flagged}
 
 
-def scanned(recording: Recording) -> int:
-    """Return how many samples, from the start, `measure` searches for NaN and infinity. Integers can hold neither."""
-    return min(len(recording), SCANNED_SAMPLES) if recording.datatype.component.kind == "f" else 0
+def may_hide_nan(recording: Recording) -> bool:
+    """Whether it holds floats, and too many for `measure` to search them all."""
+    return recording.datatype.component.kind == "f" and len(recording) > SCANNED_SAMPLES
 
 
 def measure(recording: Recording) -> Levels:
     if len(recording) <= BLOCKS * BLOCK_SAMPLES:
         samples = recording.read()
     else:
-        for start in range(0, scanned(recording), SCAN_BLOCK):
+        searched = recording.datatype.component.kind == "f" and not may_hide_nan(recording)
+        for start in range(0, len(recording) * searched, SCAN_BLOCK):
             recording.read(start, min(SCAN_BLOCK, len(recording) - start))  # it raises at a NaN
         starts = [block * (len(recording) - BLOCK_SAMPLES) // (BLOCKS - 1) for block in range(BLOCKS)]
         samples = np.concatenate([recording.read(start, BLOCK_SAMPLES) for start in starts])

@@ -1,6 +1,7 @@
 """How much a file may ask of us. Samples that are read in place have no limit."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 
 from rffm.errors import RecordingError
@@ -38,11 +39,15 @@ def check_expansion(size: int, fix: str) -> None:
 
 @contextlib.contextmanager
 def parsing(kind: str) -> Iterator[None]:
-    """Around a library's parser. On damaged input, those raise errors of nearly every class."""
+    """Turn a parser's errors, which on damaged input are of nearly every class, into a RecordingError."""
     try:
         yield
     except RecordingError:
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise RecordingError(
+                f"there is too little memory to read it as {kind}. Raise the limit, or split it"
+            ) from error
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise RecordingError(f"it cannot be read as {kind} ({cause}). If it is cut short, copy it again") from error

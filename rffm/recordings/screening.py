@@ -79,7 +79,7 @@ def check_bare(data: Extent) -> None:
 
 
 def _is_vita49(data: Extent) -> bool:
-    """These have no signature, but each packet starts with its size, and those of data count up."""
+    """Whether it is VITA 49, which has no signature: each packet starts with its size, and data packets count up."""
     at, counts = 0, []
     for _ in range(12):
         if len(word := Extent(data.file, data.offset + at, data.size - at).head(4) if at < data.size else b"") < 4:
@@ -93,7 +93,7 @@ def _is_vita49(data: Extent) -> bool:
 
 
 def probe(recording: Recording) -> np.ndarray:
-    """Stored samples from the start, the middle and the end."""
+    """Return stored samples from the start, the middle and the end."""
     length, count = len(recording), min(PROBE_SAMPLES, len(recording))
     starts = sorted({0, (length - count) // 2, length - count})
     parts = np.empty((len(starts), count, 2), recording.datatype.component)
@@ -103,7 +103,7 @@ def probe(recording: Recording) -> np.ndarray:
 
 
 def check_floats(recording: Recording) -> None:
-    """Refuse a float type that the bytes belie. Integers have no such signs: every pattern of bits is one."""
+    """Refuse a float dtype that the bytes belie. Integers have no such signs: every pattern of bits is one."""
     name, component = recording.datatype
     if component.kind != "f":
         return
@@ -121,7 +121,7 @@ def check_floats(recording: Recording) -> None:
 
 
 def _is_single(stored: np.ndarray) -> bool:
-    """Read as float32, the halves of true float64 have nothing in common, whereas I and Q have about equal power."""
+    """Whether float64 is really float32: then its halves are I and Q, which have about equal power."""
     halves = stored.view(f"{stored.dtype.str[0]}f4").reshape(-1, 2).astype(np.float64)
     first, second = np.square(halves).sum(0)
     return bool(0.1 < first / second < 10) and all(len(np.unique(np.abs(half))) > 3 for half in halves.T)

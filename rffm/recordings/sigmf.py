@@ -182,7 +182,7 @@ def _missing(metadata: Metadata, meta: str) -> RecordingError:
 
 
 def read_pair(path: Path, given: Given) -> list[Recording]:
-    """`path` is either file of the pair."""
+    """Read the pair of which `path` is either file."""
     if (meta := path if path.suffix.lower() in (META, ".json") else metadata_of(path)) is None:
         if path.with_suffix(META).exists():
             raise RecordingError(f"{path.stem}{META} describes another file. Correct its core:dataset")

@@ -67,7 +67,9 @@ def read_wav(path: Path, given: Given) -> list[Recording]:
 
 def _walk(file: BinaryIO, end: int) -> _Chunks:
     if not re.fullmatch(rb"(RIFF|RF64|BW64)....WAVE", file.read(12), re.DOTALL):
-        raise RecordingError("it has no little-endian WAV header. If it is bare I/Q, name it for its type, as in .cs16")
+        raise RecordingError(
+            "it has no little-endian WAV header. If it is bare I/Q, name it for its dtype, as in .cs16"
+        )
     chunks, at = _Chunks(), 12
     for _ in range(limits.WAV_CHUNKS):
         if len(head := os.pread(file.fileno(), 8, at)) < 8 or head.startswith(b"TAG"):
@@ -112,7 +114,7 @@ def _data_size(file: BinaryIO, at: int, size: int, rest: int, chunks: _Chunks) -
 
 
 def _format(body: bytes) -> tuple[Datatype, int, int]:
-    """The datatype, the bytes that a component takes in the file, and the sample rate."""
+    """Return the datatype, the bytes that a component takes in the file, and the sample rate."""
     if len(body) < 16:
         raise RecordingError("its `fmt ` chunk is missing or cut short. Copy it again")
     tag, channels, rate, _, frame, bits = struct.unpack_from("<HHIIHH", body)
@@ -131,7 +133,7 @@ def _format(body: bytes) -> tuple[Datatype, int, int]:
 
 
 def _tuning(auxi: bytes, path: Path) -> tuple[float | None, float | None]:
-    """The center frequency and the bandwidth. Writers leave 0 for what they do not know."""
+    """Return the center frequency and the bandwidth. Writers leave 0 for what they do not know."""
     year, frequency, _, _, bandwidth = struct.unpack_from("<H30x4I", auxi.ljust(48, b"\0"))
     if year and not 1600 < year < 3000:  # SDR Console puts XML here, in UTF-16
         match = re.search(rb'RadioCenterFreq="(\d{1,12})"', auxi.replace(b"\0", b""))
@@ -142,7 +144,7 @@ def _tuning(auxi: bytes, path: Path) -> tuple[float | None, float | None]:
 
 @dataclass(frozen=True, eq=False)
 class _Packed:
-    """24-bit components, for which NumPy has no type."""
+    """24-bit components, for which NumPy has no dtype."""
 
     triples: Mapped
 
