@@ -63,7 +63,7 @@ class Recorded:
     """
 
     def __init__(self, segments: Segments, sources: Mapping[Recording, SourceConfig], config: Config) -> None:
-        self.segments, self._sources, patch_size = segments, sources, config.views * config.model.patch_size
+        self.segments, self.sources, patch_size = segments, sources, config.views * config.model.patch_size
         self.size = min(config.views * config.window, -(-int(segments.length.max()) // patch_size) * patch_size)
         continues = segments.each(lambda x: x.examples is not None) & (np.diff(segments.source, prepend=-1) == 0)
         self._firsts = np.flatnonzero(~continues)
@@ -102,7 +102,7 @@ class Recorded:
         digests = {x: hashlib.sha256(x.datatype.name.encode()) for x in self._recordings}
         runs = zip(self.segments[self._firsts], self._firsts, self._counts, self._metadata, strict=True)
         for (x, start, length), first, count, metadata in runs:
-            digests[x].update(np.array([0 if x.examples else start, length, self._sources[x].weight, *metadata]).data)
+            digests[x].update(np.array([0 if x.examples else start, length, self.sources[x].weight, *metadata]).data)
             digests[x].update(np.array(self._bandwidths[x].rows if x in self._bandwidths else [], np.float64).tobytes())
             digests[x].update(self.segments.start[first : first + count] // length if x.examples else b"")
         samples, count = max(512, HASHED_SAMPLES // len(digests)), min(8, max(2, HASHED_STRETCHES // len(digests)))

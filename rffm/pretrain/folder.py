@@ -27,19 +27,27 @@ log = logging.getLogger("rffm")
 
 
 def refuse_if_live(run: Path) -> None:
-    """Before a model is built, which could take the memory that the live run needs. It creates nothing."""
+    """Raise if a run is going there. It creates nothing, so it can come before a model takes that run's memory."""
     if os.access(run / LOCK, os.F_OK):
         with locked(run):
             pass
 
 
-def inherited_settings(run: Path, config: Config) -> dict[str, Any]:
-    """Return the run's own values of the `data` settings that format 1 lacked, unless the user has set them."""
-    for path in reversed(checkpoints(run)):
+def history(run: Path, config: Config) -> tuple[dict[str, Any], Data | None]:
+    """Return what a resumed run keeps: its `data` settings that format 1 lacked, unless set, and what it trained on."""
+    own = read_settings(run).data.model_dump() if _has_rows(run) and (run / SETTINGS).exists() else {}
+    for path in checkpoints(run):
         with contextlib.suppress(DamagedError, KeyError):  # `take_over` names the problem
             own = read_header(path)["config"]["data"]
-            return {key: own[key] for key in FORMAT_1["config"]["data"].keys() - config.data.model_fields_set}
-    return {}
+    kept = own.keys() & FORMAT_1["config"]["data"].keys() - config.data.model_fields_set
+    return {key: own[key] for key in kept}, _noted_data(run) if checkpoints(run) else None
+
+
+def _noted_data(run: Path) -> Data | None:
+    """Return the recordings of the run's latest start."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return Data(**json.loads((run / FILES).read_bytes()))
+    return None
 
 
 def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> Checkpoint | None:
@@ -105,7 +113,7 @@ def write_settings(folder: Path, config: Config) -> None:
 
 
 def set_aside(path: Path, error: DamagedError) -> None:
-    """Out of the way of the checkpoint that will take its name, and of the removal of old ones."""
+    """Rename a damaged checkpoint, so that it is neither replaced nor removed."""
     kept = path.rename(unused(path.parent, path.stem, ".damaged"))
     warn_skipped(path, DamagedError(f"{error}. It is now {kept.name}"))
 
@@ -123,10 +131,7 @@ def _check_same_run(
 ) -> dict[str, str]:
     """Return the allowed changes, and refuse any other."""
     has_settings, has_metrics, has_rows = (run / SETTINGS).exists(), (run / METRICS).exists(), _has_rows(run)
-    try:
-        noted = Data(**json.loads((run / FILES).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        noted = None
+    noted = _noted_data(run)
     if (run / FILES).exists() and not noted and not (newest and "data" in newest.header):
         raise RffmError(f"{run} holds a {FILES} that is not from a run; choose another folder")
     if newest:

@@ -3,11 +3,16 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from rffm.config import Config
 from rffm.data import Batches
+from rffm.data.contents import content_hashes
+from rffm.data.sources import Recorded
 from rffm.errors import ConfigError, listed
 from rffm.pretrain.ranks import Ranks
 from rffm.runtime import Runtime
@@ -27,15 +32,27 @@ class Data(NamedTuple):
 
     digest: str
     files: dict[str, str]  # a hash for each name: only to say what has changed
+    trained: Mapping[str, int] = {}  # for each content hash, the sample up to which the run has trained on it
 
     @classmethod
-    def of(cls, training: Batches, held_out: Batches | None) -> "Data":
+    def of(cls, training: Batches, held_out: Batches | None, earlier: "Data | None" = None) -> "Data":
+        trained = dict(earlier.trained if earlier else {})
+        for key, _, end in _places(training).values():
+            trained[key] = max(end, trained.get(key, 0))
         sides = [batches.source.contents() if batches else [] for batches in (training, held_out)]
         files: dict[str, str] = {}
         for name, digest in sides[0] + sides[1]:
             files[name] = files.get(name, "") + digest
         hashes = " | ".join(" ".join(digest for _, digest in side) for side in sides)
-        return cls(hashlib.sha256(hashes.encode()).hexdigest(), files)
+        return cls(hashlib.sha256(hashes.encode()).hexdigest(), files, trained)
+
+    def unseen(self, held_out: Batches | None) -> Batches | None:
+        """Return the held-out data, less any that the run trained on before its recordings changed."""
+        seen = [row for row, (key, start, _) in _places(held_out).items() if start < self.trained.get(key, 0)]
+        if not (seen and held_out and isinstance(source := held_out.source, Recorded)):
+            return held_out
+        rest = source.segments[np.delete(np.arange(len(source.segments)), seen)]
+        return replace(held_out, source=Recorded(rest, source.sources, held_out.config)) if rest else None
 
     def validation_set(self, config: Config) -> int:
         """Return a number that two validations share if they have the same windows, so that their losses compare."""
@@ -53,6 +70,17 @@ class Data(NamedTuple):
             }
         lists = (f"{kind}: {listed(sorted(names), 3)}" for kind, names in found.items() if names)
         return "; ".join(lists) or "other recordings, or another order"
+
+
+def _places(batches: Batches | None) -> dict[int, tuple[str, int, int]]:
+    """Return the content hash, start and end of each row of the segments. A data set's examples never change sides."""
+    if not (batches and isinstance(batches.source, Recorded)):
+        return {}
+    segments = batches.source.segments
+    rows = np.flatnonzero(segments.each(lambda x: x.examples is None))
+    own = segments[rows]
+    places = zip(map(str, content_hashes(own).tolist()), own.start.tolist(), own.end.tolist(), strict=True)
+    return dict(zip(rows.tolist(), places, strict=True))
 
 
 def changed_settings(old: Config, new: Config) -> dict[str, str]:

@@ -16,7 +16,7 @@ from rffm.errors import ConfigError, Interrupted, LostRankError, NonFiniteError,
 from rffm.objectives import Task
 from rffm.pretrain.checkpoints import CheckpointManager, saves_at
 from rffm.pretrain.failure import leave_artifact
-from rffm.pretrain.folder import inherited_settings, refuse_if_live
+from rffm.pretrain.folder import history, refuse_if_live
 from rffm.pretrain.identity import Data, refuse_unlike_ranks
 from rffm.pretrain.metrics import Meter
 from rffm.pretrain.ranks import join_ranks
@@ -53,13 +53,16 @@ def pretrain(
         config = _with_parent(config, start_from or config.train.start_from, path)
         if ranks.rank == 0:
             refuse_if_live(path)
-        config = config.with_data(**ranks.gather(inherited_settings(path, config) if ranks.rank == 0 else {})[0])
-        training, held_out = open_data([], config)
-        trainer, identity = Trainer(training.config, ranks), Data.of(training, held_out)
+        own, earlier = ranks.gather(history(path, config) if ranks.rank == 0 else ({}, None))[0]
+        training, held_out = open_data([], config.with_data(**own))
+        trainer, identity = Trainer(training.config, ranks), Data.of(training, held_out, earlier)
+        held_out = identity.unseen(held_out)
         header = {
             "model": f"{config.model.name}, {sum(x.numel() for x in trainer.task.parameters()):,} parameters",
             "training": training.source,
-            "validation": held_out.source if held_out else "none: its share is 0, or the data is too short",
+            "validation": held_out.source
+            if held_out
+            else "none: its share is 0, or there is too little data to hold any out",
         }
         header |= {"from": config.train.start_from} if config.train.start_from else {}
         run = Run(trainer, training, identity, path, quiet, held_out and Validator(trainer, training, held_out))

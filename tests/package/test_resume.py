@@ -301,6 +301,17 @@ def test_a_finished_run_refuses_changes_that_would_train_nothing_and_shows_no_st
     assert steps[np.isnan(values)].tolist() == [10]  # a gap in the line
 
 
+def test_a_resumed_run_never_validates_on_what_it_has_trained_on(tmp_path):
+    """Without its one held-out recording, a source must give another, and has only those that were trained on."""
+    run, data = tmp_path / "run", write_recordings(tmp_path / "data", range(900, 908))
+    config = short(data__validation_share=0.001)
+    stop(config, run, data, at=2)
+    ((held_out, _, _),) = rffm.data.open_data([data], config)[1].source.segments
+    held_out.path.unlink()
+    assert rffm.data.open_data([data], config)[1]
+    assert pretrain(config, run, data, quiet=True, allow="data").validation is None
+
+
 def test_missing_checkpoints_cost_no_metrics(tmp_path, unbroken):
     run = shutil.copytree(unbroken, tmp_path / "run")
     (run / "checkpoints").rename(tmp_path / "moved")
