@@ -2,11 +2,10 @@
 extends: mini
 objective:
   name: contrastive
-  group: 16
+  group: 32
 optimizer:
   betas: [0.9, 0.95]
 data:
-  batch_size: 16
   metadata_dropout: 1  # fine-tuning gives none, and a center frequency would give a view's twin away
   pulse_fraction: 0.5
   augment:
@@ -15,4 +14,4 @@ data:
     snr_db: [-3, 33]
     adc_headroom_db: [-9, 36]
 train:
-  decay_share: 0.5
+  decay_share: 0.3

@@ -12,5 +12,3 @@ data:
     carrier_offset: [-0.5, 0.5]
     snr_db: [-3, 33]
     adc_headroom_db: [-9, 36]
-train:
-  decay_share: 0.5
