@@ -57,7 +57,7 @@ def examine(config: Config) -> bool:
 
 def _run_once(op: Op, runtime: Runtime) -> None:
     """Have a variant chosen for an op that the step does not call."""
-    device, dtype, backend = runtime.device, runtime.dtype, runtime.config.backend
+    device, dtype, backend = runtime.device, runtime.dtype, str(runtime.config.backend)
     if op.cpp_only:
         device, dtype, backend = torch.device("cpu"), torch.float32, backend.replace("triton", "auto")
     if device.type == "cpu":  # or `auto` would leave so small a case to torch

@@ -24,9 +24,9 @@ from rffm_kernels import (
     mlp_block,
     rope_tables,
 )
-from rffm_kernels.backends import Sizes
 from rffm_kernels.reference import rms_norm, rope, sdpa
 from rffm_kernels.torch_internals import is_stock, is_traced
+from rffm_kernels.variants import Sizes
 
 EPS = 1e-6
 
@@ -130,11 +130,10 @@ class Layer(nn.Module):
         if not (is_stock(attention, Attention) and is_stock(mlp, MLP)):
             return False
         norms = self.input_layernorm, attention.q_norm, attention.k_norm, self.post_attention_layernorm
-        linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
-        linears += mlp.gate_proj, mlp.up_proj, mlp.down_proj
-        return all(is_stock(x, RMSNorm, eps=EPS) for x in norms) and all(
-            is_stock(x, nn.Linear, bias=None) for x in linears
-        )
+        linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+        linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        stock_norms = all(is_stock(norm, RMSNorm, eps=EPS) for norm in norms)
+        return stock_norms and all(is_stock(layer, nn.Linear, bias=None) for layer in linears)
 
     def _fused(self, stream: Stream, sequences: Packed) -> Stream:
         attention, mlp, backend = self.self_attn, self.mlp, sequences.backend

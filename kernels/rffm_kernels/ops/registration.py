@@ -18,6 +18,7 @@ from rffm_kernels.torch_internals import any_requires_grad, is_batched, is_trace
 from rffm_kernels.variants import VARIANTS
 
 Op = Callable[..., Any]
+TorchOp = Any  # an overload in torch.ops, whose class is private
 F = TypeVar("F", bound=Op)
 
 _library = torch.library.Library("rffm", "FRAGMENT")
@@ -46,14 +47,14 @@ def launchers(variant: str) -> ModuleType:
     return found
 
 
-def kernel(launcher_of: Callable[[Any], Op], mutates: Sequence[str] = ()) -> Callable[[Op], Op]:
+def kernel(launcher_of: Callable[[Any], Op], mutates: Sequence[str] = ()) -> Callable[[Op], TorchOp]:
     """Register a launch that is opaque to the compiler, from a function that only allocates its outputs.
 
     That function's last argument is the variant. `launcher_of` picks from that back end's `launchers`. The launcher
     gets the other arguments, contiguous, then the outputs to fill, and the Variant if it has tile configs.
     """
 
-    def register(allocate: Op) -> Op:
+    def register(allocate: Op) -> TorchOp:
         @functools.cache
         def launcher(variant: str) -> Callable[..., None]:
             launch, tuned = launcher_of(launchers(variant)), VARIANTS[variant]
@@ -72,7 +73,7 @@ def kernel(launcher_of: Callable[[Any], Op], mutates: Sequence[str] = ()) -> Cal
     return register
 
 
-def opaque(function: Op, fake: Op, mutates: Sequence[str] = ()) -> Op:
+def opaque(function: Op, fake: Op, mutates: Sequence[str] = ()) -> TorchOp:
     """Register an op that the compiler calls as it is. `fake` gives the shapes of its outputs."""
     name, untraced = function.__name__, functools.cache(lambda: torch.compiler.disable(function))
     _library.define(name + torch.library.infer_schema(function, mutates_args=mutates), tags=torch.Tag.pt2_compliant_tag)
@@ -95,7 +96,7 @@ def opaque(function: Op, fake: Op, mutates: Sequence[str] = ()) -> Op:
     return op
 
 
-def register_backward(forward: Op, backward: Op, keep_output: bool = False) -> None:
+def register_backward(forward: TorchOp, backward: Op, keep_output: bool = False) -> None:
     """Give a kernel its derivative. `forward` takes its tensors first, and then its options.
 
     `backward` gets the incoming gradients, those tensors, the output if it is kept, and the options. It returns the
