@@ -1,6 +1,7 @@
 """The counts that docs/gpu.md gives: python -m bench.mock_cuda -m bench.mock_cuda.table --help."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -61,7 +62,7 @@ def rows(jobs: Jobs) -> Iterator[tuple[str, Row]]:
             with Trace() as trace:
                 job()
         yield f"step on {name} batches", training_row(trace)
-        yield f"{name} batch", warm_row(lambda batches=open_data(paths, jobs.config)[0]: batches.at(1, "cuda:0"))
+        yield f"{name} batch", warm_row(functools.partial(open_data(paths, jobs.config)[0].at, 1, "cuda:0"))
         yield f"validation on {name} batches", validation
     yield "checkpoint", checkpoint
 
