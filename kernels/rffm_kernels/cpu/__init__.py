@@ -45,13 +45,6 @@ def obstacle(device: torch.device, head_width: int) -> str | None:
     return None if device.type == "cpu" else f"it needs tensors on the CPU, not on {device}"
 
 
-class Exact:
-    """Marks a tensor that C++ takes in its own dtype. It takes every other floating-point tensor as float32."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-
 def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
     """Call a C function. Tensors become pointers, lists become arrays or structs, and numbers become int64 or double.
 
@@ -70,8 +63,6 @@ def call(name: str, *arguments: Any, writes: Sequence[Tensor]) -> None:
         match value:
             case Tensor():
                 return ctypes.c_void_p(address(value))
-            case Exact():
-                return ctypes.c_void_p(value.tensor.data_ptr())
             case int():
                 return ctypes.c_int64(value)
             case float():

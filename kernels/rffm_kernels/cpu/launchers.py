@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rffm_kernels.arena import empty
-from rffm_kernels.cpu import Exact, call
+from rffm_kernels.cpu import call
 from rffm_kernels.reference.prepare import RUNNING_F, WINDOW_F
 
 MLP_CHUNK = 576  # tokens whose weight gradients are taken at once: whole blocks for two, three or six threads
@@ -165,7 +165,7 @@ def patch_errors_backward(
 
 
 def squared_norms(x: Tensor, out: Tensor) -> None:
-    call("squared_norms", x, Exact(out), *x.shape, writes=[])
+    call("squared_norms", x, out.view(torch.int64), *x.shape, writes=[])  # so that its float64 is not converted
 
 
 def adamw_update(

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.library import register_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rffm_kernels import reference
 from rffm_kernels.arena import empty
 from rffm_kernels.backends import backend_for, variant_for
 from rffm_kernels.ops.registration import expect, expect_rows, kernel, public
-from rffm_kernels.reference import attention as reference
 from rffm_kernels.torch_internals import assert_async
 from rffm_kernels.variants import ATTENTION_TILE_SIZES, CUDNN, length_class, token_class
 

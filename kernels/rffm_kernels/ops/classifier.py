@@ -1,22 +1,11 @@
 """The layers of CNN and CLDNN, with the channels last. Their only kernels are C++ in float32."""
 
-from collections.abc import Sequence
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from rffm_kernels import reference
 from rffm_kernels.arena import empty
-from rffm_kernels.ops.registration import (
-    expect,
-    expect_rows,
-    kernel,
-    needs_reference,
-    public,
-    reference_gradients,
-    register_backward,
-    runs_in_cpp,
-)
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, public, register_backward, runs_in_cpp
 
 
 @public()
@@ -55,9 +44,7 @@ def _convolve_weight_gradient(dy: Tensor, x: Tensor, weight: Tensor, variant: st
     return empty(weight)
 
 
-def _convolve_gradients(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, variant: str) -> Sequence:
-    if needs_reference(dy):
-        return reference_gradients(reference.convolve, (x, weight, bias), dy)
+def _convolve_gradients(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, variant: str) -> tuple:
     dy = dy.contiguous()
     return (
         _convolve_input_gradient(dy, weight, variant) if x.requires_grad else None,
@@ -66,7 +53,7 @@ def _convolve_gradients(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | No
     )
 
 
-register_backward(_convolve_forward, _convolve_gradients)
+register_backward(_convolve_forward, _convolve_gradients, reference.convolve)
 
 
 @public()
@@ -118,32 +105,21 @@ def _relu_norm_backward(
     return empty(x), empty(weight), empty(weight)
 
 
-def _relu_norm_gradients(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    eps: float,
-    of_batch: bool,
-    variant: str,
-) -> Sequence:
-    def unfused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        moments = reference.relu_moments(x) if of_batch else (mean, variance)
-        return reference.relu_norm(x, weight, bias, *moments, eps)
-
-    if needs_reference(dy):
-        return reference_gradients(unfused, (x, weight, bias), dy)
-    return _relu_norm_backward(dy, x, weight, mean, variance, eps, of_batch, variant)
+def _relu_norm_reference(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float, of_batch: bool
+) -> Tensor:
+    mean, variance = reference.relu_moments(x) if of_batch else (mean, variance)
+    return reference.relu_norm(x, weight, bias, mean, variance, eps)
 
 
-register_backward(_relu_norm_forward, _relu_norm_gradients)
+register_backward(
+    _relu_norm_forward, lambda dy, x, weight, _, *rest: _relu_norm_backward(dy, x, weight, *rest), _relu_norm_reference
+)
 
 
 @public()
 def gru(inputs: Tensor, weight: Tensor, bias: Tensor, backend: str = "auto") -> Tensor:
-    """Every state (B, T, H) of `nn.GRU` from a zero start, given its `weight_hh` (3H, H) and its `bias_hh`.
+    """Return every state (B, T, H) of `nn.GRU` from a zero start, given its `weight_hh` (3H, H) and its `bias_hh`.
 
     The inputs are (B, T, 3H): they have been through `weight_ih` and `bias_ih`. In a narrow GRU, a launch for each gate
     and step would cost more than the arithmetic.
@@ -170,12 +146,4 @@ def _gru_backward(
     return empty(inputs), empty(weight), empty(bias)
 
 
-def _gru_gradients(
-    dstates: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor, states: Tensor, variant: str
-) -> Sequence:
-    if needs_reference(dstates):
-        return reference_gradients(reference.gru, (inputs, weight, bias), dstates)
-    return _gru_backward(dstates, inputs, weight, bias, states, variant)
-
-
-register_backward(_gru_forward, _gru_gradients, keep_output=True)
+register_backward(_gru_forward, _gru_backward, reference.gru, keep_output=True)

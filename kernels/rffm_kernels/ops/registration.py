@@ -96,11 +96,11 @@ def opaque(function: Op, fake: Op, mutates: Sequence[str] = ()) -> TorchOp:
     return op
 
 
-def register_backward(forward: TorchOp, backward: Op, keep_output: bool = False) -> None:
+def register_backward(forward: TorchOp, backward: Op, reference: Op | None = None, keep_output: bool = False) -> None:
     """Give a kernel its derivative. `forward` takes its tensors first, and then its options.
 
     `backward` gets the incoming gradients, those tensors, the output if it is kept, and the options. It returns the
-    gradients of the leading tensors.
+    gradients of the leading tensors. `reference` takes forward's arguments but the variant, for second derivatives.
     """
 
     def save(ctx: Any, inputs: tuple, output: Any) -> None:
@@ -109,7 +109,12 @@ def register_backward(forward: TorchOp, backward: Op, keep_output: bool = False)
         ctx.options = inputs[len(tensors) :]
 
     def differentiate(ctx: Any, *douts: Tensor) -> tuple:
-        found = backward(*douts, *ctx.saved_tensors, *ctx.options)
+        saved, options = ctx.saved_tensors, ctx.options
+        if reference and needs_reference(douts[0]):
+            inputs = saved[:-1] if keep_output else saved
+            found = reference_gradients(lambda *tensors: reference(*tensors, *options[:-1]), inputs, douts[0])
+        else:
+            found = backward(*douts, *saved, *options)
         gradients = [found] if isinstance(found, Tensor) else found
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
