@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rffm_kernels import dc_offset, prepare_patches
 
 DC_BLOCKS = 8  # their means show how far a window's mean strays by chance
-OFF_CENTER = 0.03  # cycles a sample
+OFF_CENTER, PAST_SIDEBAND = 0.03, 0.1  # cycles a sample
 
 
 def _patches(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -49,11 +49,13 @@ def has_carriers_at_dc(x: Tensor, labels: Tensor) -> bool:
     One window cannot tell a faintly modulated carrier at 0 Hz from silence with a DC offset, but a data set can. It is
     tuned if most classes do not lie clearly elsewhere, and the mean holds much of the power in many windows of one.
     """
-    samples = torch.complex(*x[:, 0].double().unbind(1))
-    rest = samples - (mean := samples.mean(1, keepdim=True))
+    samples, classes = torch.complex(*x[:, 0].double().unbind(1)), labels == labels.unique()[:, None]
+    rest, mean = samples - samples.mean(1, keepdim=True), samples.mean(1).abs()
     variance, lagged = rest.abs().square().mean(1), (rest[:, 1:] * rest[:, :-1].conj()).mean(1)
-    away = lagged.abs() * (lagged.angle().abs() > math.tau * OFF_CENTER)  # the power that is, roughly
-    strong = 3 * mean[:, 0].abs().square() > variance
-    classes = labels == labels.unique()[:, None]
+    strong = 8 * (classes & (3 * mean.square() > variance)).sum(1) > classes.sum(1)
+    # A receiver gives every class the same mean. Where they differ, power near 0 Hz may be a carrier's one sideband.
+    levels = (classes * mean).sum(1) / classes.sum(1)
+    nearest = OFF_CENTER if 3 * levels.min() > levels.max() else PAST_SIDEBAND
+    away = lagged.abs() * (lagged.angle().abs() > math.tau * nearest)  # roughly the power that lies further off
     elsewhere = (classes * away).sum(1) > 0.3 * (classes * variance).sum(1)
-    return bool(2 * elsewhere.sum() < len(classes) and (8 * (classes & strong).sum(1) > classes.sum(1)).any())
+    return bool(strong.any() and 2 * elsewhere.sum() < len(classes))
