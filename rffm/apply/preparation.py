@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rffm_kernels import dc_offset, prepare_patches
 
 DC_BLOCKS = 8  # their means show how far a window's mean strays by chance
+SHORT = 256  # samples. In fewer, a signal at 0 Hz often has a large mean by chance
 OFF_CENTER, PAST_SIDEBAND = 0.03, 0.1  # cycles a sample
 
 
@@ -43,11 +44,11 @@ class Preparation(nn.Module):
         return whole.unflatten(-1, (-1, 2)).transpose(2, 3).contiguous().to(x.dtype)
 
 
-def has_carriers_at_dc(x: Tensor, labels: Tensor) -> bool:
-    """Whether these labelled examples are tuned to 0 Hz, as RadioML's are, so that a strong mean is a carrier.
+def means_are_signal(x: Tensor, labels: Tensor) -> bool:
+    """Whether these labelled examples are tuned to 0 Hz, as RadioML's are, and their means are part of the signal.
 
     One window cannot tell a faintly modulated carrier at 0 Hz from silence with a DC offset, but a data set can. It is
-    tuned if most classes do not lie clearly elsewhere, and the mean holds much of the power in many windows of one.
+    tuned if most classes do not lie clearly elsewhere. A class has a carrier if many of its windows have a strong mean.
     """
     samples, classes = torch.complex(*x[:, 0].double().unbind(1)), labels == labels.unique()[:, None]
     rest, mean = samples - samples.mean(1, keepdim=True), samples.mean(1).abs()
@@ -58,4 +59,4 @@ def has_carriers_at_dc(x: Tensor, labels: Tensor) -> bool:
     nearest = OFF_CENTER if 3 * levels.min() > levels.max() else PAST_SIDEBAND
     away = lagged.abs() * (lagged.angle().abs() > math.tau * nearest)  # roughly the power that lies further off
     elsewhere = (classes * away).sum(1) > 0.3 * (classes * variance).sum(1)
-    return bool(strong.any() and 2 * elsewhere.sum() < len(classes))
+    return bool((strong.any() or x.shape[-1] < SHORT) and 2 * elsewhere.sum() < len(classes))

@@ -15,7 +15,7 @@ import torch
 from rffm.apply.assessment import as_text
 from rffm.apply.classifier import Card, Classifier, is_same_rate, listed_rates, save_classifier
 from rffm.apply.outputs import claim_file
-from rffm.apply.preparation import has_carriers_at_dc, without_dc
+from rffm.apply.preparation import means_are_signal, without_dc
 from rffm.apply.recipe import BalancedBatches, carrier_decides, hold_out, run_config, sample_of_each_class, saved_bytes
 from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import registered
@@ -113,7 +113,7 @@ def _card(start: Start, training: Dataset, validation: Dataset | None, le: Encod
     if odd := [label for label in le.labels if not isinstance(label, str | int)]:
         raise ArgumentError(f"a classifier's labels are text or integers, and not {listed(odd, 5)}")
     if (remove_dc := config.data.remove_dc) == "auto":
-        remove_dc = not has_carriers_at_dc(*sample_of_each_class(training, le))
+        remove_dc = not means_are_signal(*sample_of_each_class(training, le))
     if (remove_carrier := config.data.remove_carrier) == "auto":
         usual = isinstance(start, str) or start.config.data.remove_carrier
         remove_carrier = usual and not (validation and carrier_decides(training, validation, le, remove_dc))
@@ -181,7 +181,7 @@ def _header(classifier: Classifier, training: Dataset, validation: Dataset | Non
         "sample rate": listed_rates(card.sample_rates)
         or "unknown (see --sample-rate), so no recording will be checked against it",
         "carrier": "removed" if card.remove_carrier else "left in, so results depend on the receiver's tuning",
-        "DC offset": "removed" if card.remove_dc else "left in, since it cannot be told from a carrier at 0 Hz",
+        "DC offset": "removed" if card.remove_dc else "left in, since the signals lie at 0 Hz",
     }
 
 

@@ -30,6 +30,7 @@ def test_onnx_gives_the_same_outputs_at_any_batch_size(kind, stored, tmp_path):
         model = Classifier(Card(architecture=kind, input_samples=16, labels=("a", "b"), label_name="Label"))
     export_onnx(model, tmp_path / "model.onnx")
     session, x = onnxruntime.InferenceSession(tmp_path / "model.onnx"), 1e5 * torch.randn(9, 1, 2, model.input_samples)
+    x[::2] += 2e5  # a DC offset
     assert_close(torch.from_numpy(session.run(None, {"iq": x.numpy()})[0]), model.outputs(x), rtol=1e-3, atol=1e-3)
     assert b"preparation.py" not in (tmp_path / "model.onnx").read_bytes()
     if kind != "tiny":

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from torch.testing import assert_close
 
 import rffm
 from rffm.apply import finetune, load_classifier, load_embedder
 from rffm.apply.classifier import Card, Classifier
-from rffm.apply.preparation import has_carriers_at_dc
+from rffm.apply.preparation import means_are_signal
 from rffm.apply.recipe import sample_of_each_class
 from rffm.config.impairments import CHANNEL, Impairments
 from rffm.data import Dataset, Encoder, generate_dataset
@@ -36,7 +35,7 @@ def windows(seed, carrier, dc):
     ],
 )
 def test_the_default_tells_a_dc_offset_from_a_carrier(run, carrier, dc, tests):
-    classifier = finetune(run, (windows(0, carrier, dc), CLASSES), None, [*QUICK, "train.steps=30"], quiet=True)
+    classifier = finetune(run, (windows(0, carrier, dc), CLASSES), None, QUICK, quiet=True)
     assert classifier.card.remove_dc == bool(carrier)
     assert all(evaluate(classifier, windows(1, *test), CLASSES).accuracy > 0.95 for test in tests)
 
@@ -45,7 +44,7 @@ def test_embeddings_and_a_network_s_inputs_do_not_depend_on_a_dc_offset(run):
     clean, offset = (windows(0, 0.25, dc).signals(slice(30, None)) for dc in ([0] * 3, [0, 0.3j, 2]))
     cnn = Classifier(Card(architecture="cnn", input_samples=WINDOW, labels=("a", "b"), label_name="Label"))
     for front in load_embedder(run, WINDOW), cnn.front:
-        assert_close(front(offset), front(clean), rtol=0, atol=0.05)
+        assert (front(offset) - front(clean)).norm() < 0.03 * front(clean).norm()
 
 
 @pytest.mark.parametrize(
@@ -55,12 +54,13 @@ def test_embeddings_and_a_network_s_inputs_do_not_depend_on_a_dc_offset(run):
         (["AM-SSB-WC", "AM-SSB-SC"], 256, Impairments(phase_deg=(-180, 180)), True),
         (["AM-DSB-WC", "AM-DSB-SC"], 128, CHANNEL, True),
         (["AM-DSB-WC", "AM-DSB-SC"], 1024, CHANNEL, False),
-        (["BPSK", "QPSK"], 128, Impairments(), False),
+        (["BPSK", "QPSK"], 128, Impairments(), True),
+        (["BPSK", "QPSK"], 512, Impairments(), False),
     ],
 )
 def test_carriers_at_0_hz_are_found_in_a_data_set(classes, length, channel, expected):
     data = generate_dataset(classes, [0, 20], 30, length, 0, channel)
-    assert has_carriers_at_dc(*sample_of_each_class(*data)) == expected
+    assert means_are_signal(*sample_of_each_class(*data)) == expected
 
 
 def test_models_of_format_1_keep_their_dc_offset():
