@@ -118,15 +118,23 @@ def estimate(task, config):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [[], ["backend=reference"], ["backend=reference", "precision=float32"], ["model.recompute=true"]],
-    ids=str,
+    ("workload", "settings"),
+    [
+        ("small:256x256", ""),
+        ("small:256x256", "model.recompute=true"),
+        ("small:256x256", "backend=reference"),
+        ("small:256x256", "backend=reference precision=float32"),
+        ("base:1x64", "backend=reference precision=float32 model.layers=8"),  # nearly all of it is the optimizer's
+    ],
 )
-def test_the_memory_estimate_of_small_is_enough_and_not_far_too_much(settings):
-    held, config = release_memory(), rffm.load_config("small", ["compile=false", *settings])
+def test_the_memory_estimate_is_enough_and_not_far_too_much(workload, settings):
+    held, shape = release_memory(), Workload.parse(workload)
+    sizes = [f"data.batch_size={shape.batch_size}", f"data.patches={shape.patches}"]
+    config = rffm.load_config(shape.preset, ["compile=false", *sizes, *settings.split()])
     with Trace() as trace:
-        step = rffm.build_step(task := rffm.build_task(config, initialize=False), config)
-        step(Workload("small", 256, 256).batch(16))
+        with torch.device("cuda"):  # where the weights take none of the host's memory
+            task = rffm.build_task(config)
+        rffm.build_step(task, config)(shape.batch(config.model.patch_size))
     assert 0.5 <= (trace.peak_reserved - held) / (estimate(task, config) - memory.WORKSPACES) <= 1
 
 

@@ -114,12 +114,13 @@ def patch_errors(prediction: Tensor, target: Tensor, mask: Tensor, eps: float) -
 
 
 def _in_pieces(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """On a CPU, take a few rows at a time, so that the temporaries stay in cache."""
+    """Take some rows at a time, so that the temporaries stay in a CPU's cache, and take little of a GPU's memory."""
 
     def call(*buffers: Tensor) -> Tensor:
-        if not buffers[0].is_cpu or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return function(*buffers)
-        return torch.cat([function(*piece) for piece in zip(*(buffer.split(128) for buffer in buffers), strict=True)])
+        rows = 128 if buffers[0].is_cpu else 8192
+        return torch.cat([function(*piece) for piece in zip(*(buffer.split(rows) for buffer in buffers), strict=True)])
 
     return call
 
