@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def inspect(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders, globs, models or runs.")],
     datatype: Datatype = None,
-    force: Annotated[bool, typer.Option("--force", help="Use the given values for all files.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Use --datatype also where only some files lack one.")] = False,
     sample_rate: SampleRate = None,
     center_frequency: Annotated[float | None, typer.Option(metavar="HZ", help="Their center frequency.")] = None,
     spectrograms: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw a PNG of each recording here.")] = None,
@@ -31,8 +31,8 @@ def inspect(
     from rffm.recordings.finding import survey
     from rffm.recordings.levels import measure
 
-    if force and (datatype, sample_rate, center_frequency) == (None, None, None):
-        raise RffmError("--force needs a --datatype, a --sample-rate or a --center-frequency")
+    if force and not datatype:
+        raise RffmError("--force needs a --datatype")
     models = {path: file for path in paths if (file := _model_file(Path(path)))}
     found = survey([x for x in paths if x not in models], datatype, sample_rate, center_frequency, force=force or None)
     problems, lengths = found.problems, []

@@ -18,6 +18,7 @@ from rffm.recordings.screening import NoSamplesError
 IGNORE = ".rffm-ignore"  # a folder that holds this is searched only where it is named itself
 _DECLARED = ("headerless", "SigMF", "URH")  # the formats whose datatype no header fixes
 _SIDECARS = (".json", ".hdr", ".txt")  # beside a capture of the same stem, these are its metadata
+_REPLACES = "replaces what these state"
 _UNKNOWN = "To read such files, name them, as in '*.xyz', and give their datatype"
 Paths = str | Path | Recording | Iterable[str | Path | Recording]
 
@@ -81,9 +82,9 @@ def find_recordings(
 ) -> list[Recording]:
     """Return every recording of the files, folders and globs, each once. One error lists all unreadable files.
 
-    A given value wins over what the files state. But if it fits some of them as they are, because they state none or
-    the same, it is taken to be about those, and the others keep their own. A warning says what was replaced.
-    `force=True` always replaces, and `force=False` never does. The files in `skip` are left out, under any name.
+    A given value replaces what the files state, and a warning lists them. The exception is a datatype that already
+    fits some of the files, since they state none or the same: the others keep their own, unless `force` is True.
+    With `force=False`, given values only fill in what is unknown. The files in `skip` are left out, under any name.
     """
     return survey(paths, datatype, sample_rate, center_frequency, bandwidth, force=force, skip=skip).check()
 
@@ -111,23 +112,23 @@ def survey(
             found.problems.append(str(error))
     else:
         found = search.open(files, Given(parsed, bool(force)))
-        if parsed and force is None and not any(x.datatype == parsed for x in found.recordings):
-            declared = {x: {x.datatype.name} for x in found.recordings if x.format in _DECLARED}
-            found = search.open(files, Given(parsed, True))
-            fixed = {x: {x.datatype.name} for x in found.recordings}
-            notes += _note("datatype", parsed.name, "replaces what these state", declared)
-            notes += _note("datatype", parsed.name, "is not used for these, whose header fixes theirs", fixed)
+        if parsed and force is None:
+            if not any(x.datatype == parsed for x in found.recordings):
+                declared = {x: {x.datatype.name} for x in found.recordings if x.format in _DECLARED}
+                notes += _note("datatype", parsed.name, _REPLACES, declared)
+                found = search.open(files, Given(parsed, True))
+            kept = {x: {x.datatype.name} for x in found.recordings}
+            notes += _note("datatype", parsed.name, "is not used for these, which state their own", kept)
 
     recordings = [*dict.fromkeys(entry for entry in entries if isinstance(entry, Recording)), *found.recordings]
     values = {"sample_rate": sample_rate, "center_frequency": center_frequency, "bandwidth": bandwidth}
-    for name, value in ((name, value) for name, value in values.items() if value is not None):
-        stated = {
-            x: {getattr(y, name) for y in (x.captures if name == "center_frequency" else [x])} for x in recordings
-        }
-        replace = not any(own & {None, value} for own in stated.values()) if force is None else force
-        effect = "replaces what these state" if replace else "is not used for these, which state their own"
-        notes += _note(name, value, effect, stated) if force is None else []
-        recordings = [x.with_metadata(**{name: value}, replace=replace) for x in recordings]  # type: ignore[arg-type]
+    for name, value in values.items():
+        if value is not None and force is None:
+            own = {x: {getattr(y, name, None) for y in (x, *x.captures)} for x in recordings}
+            notes += _note(name, value, _REPLACES, own)
+    recordings = [
+        x.with_metadata(sample_rate, center_frequency, bandwidth, replace=force is not False) for x in recordings
+    ]
     return Survey(recordings, sorted({*search.problems, *found.problems}), [*found.notes, *notes], found.skipped)
 
 

@@ -60,10 +60,10 @@ def test_class_folders(tmp_path):
     (tmp_path / "2/.DS_Store").write_text("x")
     (tmp_path / "README.md").write_text("x")
     (tmp_path / "2/again.cf32").symlink_to(tmp_path / "2/deep/b.cf32")
-    with pytest.warns(RecordingWarning, match="not used for these.*a_250k"):
+    with pytest.warns(RecordingWarning, match="replaces what these state.*a_250k"):
         data, le = load_labelled(tmp_path, sample_rate=1e6)
     assert (le.labels, le.label_name, data.input_samples) == (["2", "10", "Tür"], "Label", 16)
-    expected = [("10", 0, 250e3), ("10", 16, 250e3), ("2", 0, 1e6), ("Tür", 0, 1e6)]
+    expected = [("10", 0, 1e6), ("10", 16, 1e6), ("2", 0, 1e6), ("Tür", 0, 1e6)]
     assert (rows(data, "Label", "Offset", "SampleRate"), firsts(data)) == (expected, [0, 16, 1000, 2000])
     assert data.df.File[0] == str(tmp_path / "10/a_250k.cf32")
     assert load_labelled(tmp_path)[0].df.SampleRate.isna().sum() == 2
