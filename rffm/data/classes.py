@@ -136,6 +136,11 @@ def _by_table(
         if not files:
             found.check()
             raise RecordingError(f"{table}: it has no `file` column, and is named for no array beside it. {FORMS}")
+    if late := [row.line for row in rows if labels.numbers([row.start.replace(",", ".")])[0] > 0]:
+        raise RecordingError(
+            f"{table}: line {late[0]:,} labels a part of a file, by its start. Use SigMF annotations for that, or "
+            "remove the column if each label is for a whole file"
+        )
     for file, same in files.items():
         if len({row.label for row in same}) > 1:
             raise RecordingError(

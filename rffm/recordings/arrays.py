@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from rffm.recordings import labels, limits, names
 from rffm.recordings.datatype import Datatype, Given
 from rffm.recordings.labels import LABEL, SNR, Row, rank, subject
 from rffm.recordings.recording import Annotation, Capture, Examples, Origins, Recording
+from rffm.recordings.screening import NoSamplesError
 from rffm.recordings.storage import Scratch, Storage
 
 SHAPES = "complex vector, nor examples as complex (N, T) or real (N, 2, T) or (N, T, 2)"
@@ -44,9 +46,16 @@ class Array(NamedTuple):
     @property
     def is_stack(self) -> bool:
         """Whether it holds many examples."""
-        sizes, kind, width = self.sizes, self.dtype.kind, self.dtype.itemsize
-        real = len(sizes) == 3 and 2 in sizes and ((kind == "f" and width <= 8) or (kind in "iu" and width <= 4))
-        return 0 not in sizes and (len(sizes) == 2 if self.is_complex else real)
+        return 0 not in self.shape and (len(self.sizes) == 2 if self.is_complex else self._has_pairs(3))
+
+    @property
+    def is_pairs(self) -> bool:
+        """Whether it may be one capture, as real I and Q."""
+        return not self.is_complex and self._has_pairs(2) and max(self.sizes) >= SHORTEST_ROW
+
+    def _has_pairs(self, axes: int) -> bool:
+        widest = {"f": 8, "i": 4, "u": 4}.get(self.dtype.kind, 0)
+        return len(self.sizes) == axes and 2 in self.sizes and 0 < self.dtype.itemsize <= widest
 
 
 class _Labels(NamedTuple):
@@ -66,6 +75,8 @@ def recordings_of(
 
     A `.npy` file has one array, so the folder supplies the rest: labels `beside` it, and all its stacks as `shards`.
     """
+    if not holds_samples(arrays):
+        arrays = [_as_complex(array, given) for array in arrays]
     stacks = [array for array in arrays if array.is_stack]
     wanted = sorted((array for array in arrays if array.is_vector or array.is_stack), key=lambda array: array.name)
     limits.check_expansion(sum(_bytes(x) for x in wanted if not x.storage), "Save it as HDF5, or with -v7.3")
@@ -94,14 +105,30 @@ def recordings_of(
             f"{problem}. Store N labels with it, where N is not its T, or save each capture as a vector"
         )
     if not recordings:
-        if kind == "MATLAB" and any(x.dtype.kind == "O" for x in arrays):
-            raise RecordingError("it holds no complex vector, and structs are not searched. Save it with -struct")
         held = listed([f"{x.name} {x.dtype.name} {x.shape}" for x in arrays], 4) or "nothing"
-        raise RecordingError(
-            f"it holds {held}, and no {SHAPES}. If that is I and Q, save I + 1j * Q; if it is real-valued, leave it out"
-        )
+        problem = f"it holds {held}, and no {SHAPES}"
+        if pairs := next((x for x in arrays if x.is_pairs), None):
+            raise RecordingError(f"{problem}. If that is I and Q, give the datatype {Datatype.of(pairs.dtype).name}")
+        raise NoSamplesError(f"{problem}. If that is I and Q, save I + 1j * Q", "no complex array")
     warnings = (f"{problem}, so it is skipped",) if unclear else ()
     return [names.named(dataclasses.replace(recording, warnings=warnings)) for recording in recordings]
+
+
+def holds_samples(arrays: Sequence[Array]) -> bool:
+    return any(array.is_vector or array.is_stack for array in arrays)
+
+
+def _as_complex(array: Array, given: Given) -> Array:
+    """Return a real (T, 2) or (2, T) array as a complex vector, if its name or the given datatype says it is I/Q."""
+    if not (array.is_pairs and ("iq" in labels.words(array.name) or given.datatype == Datatype.of(array.dtype))):
+        return array
+    axis = array.sizes.index(2)
+
+    def load() -> np.ndarray:
+        return np.moveaxis(np.squeeze(array.load()), axis, 1)
+
+    in_place = array.storage if axis != array.column_major else None
+    return Array(array.name, (max(array.sizes),), array.dtype, True, load, in_place)
 
 
 def _belong(stack: Array, other: Array, alone: bool) -> bool:
@@ -262,15 +289,23 @@ def _refuse_unfit(stack: Array, related: Sequence[Array]) -> None:
 
 
 def _from_table(path: Path, stack: Array, given: Given, shards: Sequence[Array]) -> _Labels | None:
-    """Look in a CSV that is named for the stack, and then in one that is named for nothing, such as `labels.csv`."""
+    """Look in a CSV that is named for the stack, then in one such as `labels.csv`, then in a folder's only one."""
+    if not (tables := given.once(_tables_by_subject, path.parent)):
+        return None
+    lone = len(shards) == 1 and (path.suffix == ".npy" or given.once(_suffixes, path.parent)[path.suffix] == 1)
     own = [subject(f"{path.stem} {stack.name}"), subject(stack.name)] + [subject(path.stem)] * (len(shards) == 1)
-    for about in filter(None, own), [frozenset[str]()]:
-        for table in (x for key in about for x in given.once(_tables_by_subject, path.parent).get(key, [])):
+    named = [*filter(None, own), frozenset[str]()]
+    clash = len({labels.split_of(" ".join(key)) for key in (own[0], *tables)} - {""}) > 1
+    for key in [*named, *tables] if lone and len(tables) == 1 and not clash else named:
+        for table in tables.get(key, []):
             by_file = given.once(_rows_by_file, table)
-            rows = labels.in_order(by_file.get(path.name) or by_file.get("", []), table.name)
+            rows = by_file.get(path.name) or by_file.get("", [])
             if not rows or (rows[0].file and len(rows) == 1):  # that one labels the file, and not its examples
                 continue
-            if len(shards) > 1 and not rows[0].file and not subject(table.stem):
+            if key not in named and len(rows) != stack.sizes[0]:
+                continue
+            rows = labels.in_order(rows, table.name)
+            if not (lone or rows[0].file or key):
                 rows = _shard(rows, stack, shards, table.name)
             if len(rows) not in stack.sizes:
                 raise RecordingError(
@@ -281,6 +316,10 @@ def _from_table(path: Path, stack: Array, given: Given, shards: Sequence[Array])
             splits = np.array([row.split for row in rows]) if any(row.split for row in rows) else None
             return _Labels(Examples(0, classes, indices, snr, table.name, splits), labels.rate_of(rows))
     return None
+
+
+def _suffixes(folder: Path) -> Counter[str]:
+    return Counter(path.suffix for path in folder.glob("[!.]*"))
 
 
 def _tables_by_subject(folder: Path) -> dict[frozenset[str], list[Path]]:
@@ -303,9 +342,9 @@ def _shard(rows: list[Row], stack: Array, shards: Sequence[Array], table: str) -
     counts = {shard.name: shard.sizes[0] for shard in shards}
     padded = sorted(order, key=lambda name: [word.zfill(20) for word in labels.words(name)])
     numbered = len({frozenset(word for word in labels.words(name) if not word.isdigit()) for name in order}) == 1
-    if sum(counts.values()) != len(rows) or padded != order or not numbered:
+    if len(shards) == 1 or sum(counts.values()) != len(rows) or padded != order or not numbered:
         raise RecordingError(
-            f"{table} has {len(rows):,} labels, and it is unclear which are for which of {listed(order, 5)}. "
+            f"{table} has {len(rows):,} labels, and it is unclear which are for which of the arrays beside it. "
             "Add a `file` column, or give each array a table of its own name"
         )
     start = sum(counts[name] for name in order[: order.index(stack.name)])

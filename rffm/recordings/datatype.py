@@ -25,7 +25,7 @@ class Datatype(NamedTuple):
         """Parse SigMF's name, in which the byte order defaults to little-endian, or a recorder's, such as `sc16`."""
         plain = name.strip().lower()
         plain = re.sub(r"^(cs|sc)", "ci", _ALIASES.get(plain, plain))
-        if not (match := re.fullmatch(r"([cr])([iu]8|[iuf]16|[iuf]32|f64)(?:_([lb])e)?", plain)):
+        if not (match := re.fullmatch(r"([cr])([iu]8|[iuf]16|[iuf]32|f64)(?:_?([lb])e)?", plain)):
             raise RecordingError(f"{name!r:.40} is no SigMF datatype. Give one, such as cu8, ci8, ci16_le or cf32_le")
         kind, number, order = match.groups()
         if kind == "r":

@@ -17,7 +17,7 @@ from rffm.recordings.screening import NoSamplesError
 
 IGNORE = ".rffm-ignore"  # a folder that holds this is searched only where it is named itself
 _DECLARED = ("headerless", "SigMF", "URH")  # the formats whose datatype no header fixes
-_SIDECARS = (".json", ".hdr", ".txt")  # beside a capture of the same stem, these are its metadata
+_SIDECARS = (*sigmf.METAS, ".hdr", ".txt")  # beside a capture of the same stem, these are its metadata
 _REPLACES = "replaces what these state"
 _UNKNOWN = "To read such files, name them, as in '*.xyz', and give their datatype"
 Paths = str | Path | Recording | Iterable[str | Path | Recording]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from rffm.errors import RecordingError
 from rffm.recordings import limits, screening
 from rffm.recordings.arrays import Array, recordings_of
 from rffm.recordings.datatype import Given
+from rffm.recordings.labels import LABEL, rank
 from rffm.recordings.recording import Recording
 from rffm.recordings.storage import Mapped, Storage, opened
 
@@ -29,6 +31,7 @@ _PAIRS = ("real imag", "re im", "r i", "i q")  # the fields of a complex number
 def read_hdf5(path: Path, given: Given) -> list[Recording]:
     with limits.parsing("HDF5"), open_hdf5(path) as file:
         arrays = arrays_in(path, file)
+        arrays += list(_class_names(file, arrays))
         recordings = recordings_of(path, "HDF5", arrays, given)
     shapes = {array.name: array.shape[1:] for array in arrays}
     examples, one_hot = recordings[0].examples, (len(RADIOML_2018),)
@@ -40,6 +43,15 @@ def read_hdf5(path: Path, given: Given) -> list[Recording]:
     examples = dataclasses.replace(examples, classes=RADIOML_2018, labels=labels)
     changes = {"format": "RadioML 2018", "member": None, "examples": examples, "warnings": _check_list(path)}
     return [dataclasses.replace(recordings[0], **changes)]  # type: ignore[arg-type]
+
+
+def _class_names(file: Any, arrays: list[Array]) -> Iterator[Array]:
+    """Yield the lists of text that are attributes of the file or of its labels, and named like `classes`."""
+    owners = [file, *(file[x.name] for x in arrays if rank(x.name, LABEL) is not None and x.name in file)]
+    for attributes in (owner.attrs for owner in owners):
+        for name in (name for name in attributes if rank(name, LABEL) is not None):
+            if (texts := np.array(np.asarray(attributes[name]).tolist())).ndim == 1 and texts.dtype.kind in "SU":
+                yield Array(name, texts.shape, texts.dtype, False, texts.copy)
 
 
 def _check_list(path: Path) -> tuple[str, ...]:
@@ -56,14 +68,13 @@ def open_hdf5(path: Path) -> Any:
     return h5py.File(path, "r", locking=False)  # network file systems often have no locks
 
 
-def arrays_in(path: Path, file: Any, nested: bool = True) -> list[Array]:
+def arrays_in(path: Path, file: Any) -> list[Array]:
     """Return the datasets whose values are in this file. HDF5 can point to any other file, which is not followed."""
     import h5py
 
-    names = [name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
-    if nested:
-        file.visit((names := []).append)
-    items = ((name, file[name]) for name in names)
+    names: list[str] = []
+    file.visit(names.append)  # which follows no link
+    items = ((name, file[name]) for name in names if not name.startswith("#"))  # MATLAB's cells are under #refs#
     arrays = []
     for name, item in items:
         if isinstance(item, h5py.Dataset) and item.shape is not None and not (item.is_virtual or item.external):

@@ -16,12 +16,14 @@ from rffm.errors import RecordingError
 from rffm.recordings import limits, screening
 
 # The words that give a name its role. Of two names for labels, the one with the earlier word wins.
-LABEL = ("label", "labels", "y", "target", "targets", "class", "modulation", "modulations", "mod", "mods", "classes")
+LABEL: tuple[str, ...] = ("label", "labels", "lbl", "y", "target", "targets", "class")
+LABEL += ("modulation", "modulations", "mod", "mods", "classes")
 SNR = ("snr", "snrs", "z")
 FILE = ("file", "files", "filename", "fname", "path", "filepath", "recording", "capture")
 SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
 _PHRASES = {"signal type": "class", "category": "class", "tags": "labels", "signal to noise ratio": "snr"}
 _FILLERS = ("x", "data", "dataset", "iq", "samples", "signals", "features", "metadata", "meta", "name", "names", "db")
+_KEYS = ("id", "sample id", "example id", "signal id", "sample", "example", "row", "no", "unnamed 0")
 TABLES = (".csv", ".tsv", ".txt")
 TITLE_ROWS = 20  # the most that may stand above a header
 
@@ -83,6 +85,7 @@ class Row(NamedTuple):
     label: str
     file: str = ""
     position: str = ""  # the example's index in its array
+    start: str = ""  # where in the file the label begins
     key: str = ""  # from a column named `id`, or not at all: a position, a file's stem, or neither
     snr: str = ""
     sample_rate: str = ""
@@ -124,7 +127,9 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         first = lines[0][1]
         if not required and not (len(first) > 1 and first[0].isdigit()):  # TorchSig's older metadata.csv has no header
             return []
-        if len(first) > 1 and not re.fullmatch(r"\d+|.*\.\w+", first[0]):
+        if len(first) == 2 and not _is_data(first[0]) and re.search(r"\.[a-zA-Z]", lines[-1][1][0]):
+            first = (lines := lines[1:] or lines)[0][1]  # files and their labels, under a header in any language
+        if len(first) > 1 and not _is_data(first[0]):
             raise RecordingError(f"{path.name} has no column of labels. Name one `label` in its first row")
         columns = {"label": 0} if len(first) == 1 else {"position" if first[0].isdigit() else "file": 0, "label": 1}
     rows = []
@@ -137,6 +142,11 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         row = Row(line, **values)
         rows.append(row._replace(file=row.file.replace("\\", "/"), split=row.split and split_of(row.split)))
     return rows
+
+
+def _is_data(cell: str) -> bool:
+    """Whether a row's first cell is an index or a file's name, so that the row is no header."""
+    return bool(re.fullmatch(r"[\d.,+-]+|.*\.[a-zA-Z][\w-]*", cell))
 
 
 def _number(cell: str, is_large: bool, place: str) -> str:
@@ -169,28 +179,34 @@ def _header(text: str, required: bool) -> tuple[str, int, dict[str, int]]:
         if len(cells) >= width
     ]
     if width == 1:  # a label such as "class A" is no header
-        headers = [x for x in headers if tops[delimiter][x[1] - 1][1][0].lower() in LABEL]
+        headers = [x for x in headers if tops[delimiter][x[1] - 1][1][0].lower().lstrip("# ") in LABEL]
     columns, start = max(headers, key=lambda header: len(header[0]), default=({}, 0))
     return (delimiter, start, columns) if columns else (delimiter, 0, {})
 
 
 def _columns(names: list[str], required: bool) -> dict[str, int]:
     """Return the column of each role, if the cells are a header with labels in it."""
-    if any(re.fullmatch(r"[\d.,+-]+|.*\.[a-z][\w-]*", name, re.IGNORECASE) for name in names[:1]):
-        return {}  # an index or a file's name
+    if _is_data(names[0]):
+        return {}
     columns: dict[str, int] = {}
     label = [word for word in LABEL if word != "y" or "x" not in map(str.lower, names)]  # x, y and z are a place
-    roles = {"label": label, "file": FILE, "snr": SNR[:2], "split": ("split", "set", "subset")}
+    roles = {
+        "label": label,
+        "file": FILE,
+        "snr": SNR[:2],
+        "split": ("split", "set", "subset"),
+        "start": ("start", "begin", "onset"),
+    }
     for role, known in (roles | {"position": ("index", "idx"), "sample_rate": ("rate", "fs", "samplerate")}).items():
         # A name counts if it says no more than its role: `file_name` does, and `file_size` does not.
-        allowed = {*known, *_FILLERS, "sample", "sampling", "hz", "example", "type", "true", "id"}
+        allowed = {*known, *_FILLERS, "sample", "sampling", "hz", "example", "type", "true", "id", "s", "sec"}
         ranked = [(rank(x, known), i) for i, x in enumerate(names) if set(words(x)) <= allowed]
         if found := [(place, "id" in words(names[i]), i) for place, i in ranked if place is not None]:
             columns[role] = min(found)[-1]
-    if keys := [i for i, name in enumerate(names) if name.lower() == "id" or (i, name) == (0, "")]:
+    if keys := [i for i, name in enumerate(names) if " ".join(words(name)) in _KEYS or (i, name) == (0, "")]:
         columns["key"] = keys[-1]
     others = [column for column, name in enumerate(names) if name and column not in columns.values()]
-    if required and "label" not in columns and len(others) == 1 and columns.keys() & {"file", "position"}:
+    if required and "label" not in columns and len(others) == 1 and columns.keys() & {"file", "position", "key"}:
         columns["label"] = others[0]
     return columns if "label" in columns else {}
 

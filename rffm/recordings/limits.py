@@ -12,6 +12,7 @@ TABLE_BYTES = 256 << 20
 EXPANDED_BYTES = 4 << 30  # of one file; RadioML 2016.10b has 3.3 GiB
 ARCHIVE_MEMBERS = 100_000
 CHANNELS = 1024
+STRUCT_DEPTH = 8  # of MATLAB structs in structs
 WAV_CHUNKS = 1_000_000  # about six hours from a KiwiSDR
 SEGMENTS = 1_000_000  # of a GNU Radio file
 EXAMPLES = 20_000_000  # RadioML 2018 has 2.6 million

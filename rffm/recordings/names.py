@@ -10,7 +10,7 @@ FASTEST_RATE = 250e6  # above this, a lone "433.92MHz" cannot be somebody's samp
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _URH = r"\d{1,12}(?:[_.,]\d{1,9})?[kmg]?"
 _GQRX = r"gqrx_\d{8}_\d{6}_(?P<frequency>\d{1,12})_(?P<rate>\d{1,12})_fc"
-_SATDUMP = r"\d-\d\d-\d\d(-\d{3})?_(?P<rate>\d{1,12})sps_(?P<frequency>\d{1,12})hz"
+_SATDUMP = r"(?<![^_])(?P<rate>\d{4,12})sps_(?P<frequency>\d{1,12})hz"
 _SIGDIGGER = r"sigdigger_\d{8}_\d{6}z_(?P<rate>\d{1,12})_(?P<frequency>\d{1,12})_"
 # The recorders whose numbers have no unit, or a form of their own. The others follow the rule of `_NUMBER`.
 _RECORDERS = (
@@ -18,14 +18,17 @@ _RECORDERS = (
     _SATDUMP,
     _SIGDIGGER,
     r"^\d{8}t\d{6}z_(?P<frequency>\d{1,12})_(.*_)?iq$",  # KiwiSDR
+    r"t\d\d_\d\d_\d\dz_(?P<kilohertz>\d{1,9}\.\d{1,3})_iq$",  # and its web page
     rf"-(?P<frequency>{_URH})hz-(?P<rate>{_URH})sps",  # URH, which writes 433_92MHz
 )
+# Words that mark a number as something else: another quantity in Hz, or one that is never in Hz.
+_COUNT = r"n|num|samples|points|pts|fft|len|length|dist|distance|alt|height|wide"
 _OTHER = (
-    r"bw|bandwidth|span|wide|rbw|if|dev|deviation|offset|cfo|shift|spacing|scs|step|tone|baud|sym|symbols?|bits?|chips?"
-    r"|(?:data|frame)(?=[-_ ]?rate)|n|num|samples|points|pts|fft|len|length|dist|distance|alt|height"
+    r"bw|bandwidth|span|rbw|if|dev|deviation|offset|cfo|shift|spacing|scs|step|tone|baud|sym|symbols?|bits?|chips?"
+    rf"|(?:data|frame)(?=[-_ ]?rate)|{_COUNT}"
 )
 _NUMBER = re.compile(
-    rf"""(?<![a-z0-9.])
+    rf"""(?<![a-z0-9.])(?<![a-z]_[-+])  # a number with a sign is an offset
     (?:(?:(?P<other>(?:{_OTHER})(?:[-_ ]?(?:rate|freq))?)  # a word before the number may say what it is
         |(?P<is_rate>fs|sr|(?:sampl?(?:e|ing)?[-_ ]?)?rate|s(?=\d))
         |(?P<is_frequency>fc|cf|freq|frequency|center|centre|f(?=\d)))[-_ =+]{{0,3}})?
@@ -45,11 +48,12 @@ def parse_name(stem: str, known_rate: float | None = None) -> tuple[float | None
     """Return the sample rate and the center frequency. One that the name gives twice, or unclearly, is None."""
     for pattern in _RECORDERS:
         if match := re.search(pattern, stem.lower()):
-            text = match.groupdict().get("rate")
-            return (_hertz(text) or None) if text else None, _hertz(match["frequency"])
+            fields = match.groupdict()
+            return _hertz(fields.get("rate", "0")) or None, _hertz(fields.get("frequency") or f"{fields['kilohertz']}k")
     rtl_433, stamped = bool(re.match(r"g\d+_", stem)), bool(_TIME.search(stem))
     rates: set[float | None] = set()
     frequencies: dict[float | None, bool] = {}  # and whether the name vouches for it, in any band
+    claimed = -1  # where the word starts that the number before took for its own
     for number in _NUMBER.finditer(stem):
         digits, scale = number["digits"].lower(), (number["prefix"] or number["bare"] or "").lower()
         unit, marked = (number["unit"] or "").lower(), number["is_rate"] or number["is_frequency"]
@@ -60,7 +64,12 @@ def parse_name(stem: str, known_rate: float | None = None) -> tuple[float | None
         plain = marked or unit == "sps" or (value > FASTEST_RATE and number["after"] != "samples")
         # "8sps" is samples per symbol, and "8k" the size of an FFT.
         small = value < (1000 if unit == "sps" else 10_000 if number["bare"] and not marked else 0)
-        if number["other"] or (number["after"] and not plain) or metres or unclear or small:
+        # The word before a number is not about it in 50k_baud_433M, nor in iq_samples_433M.
+        counts = re.fullmatch(_COUNT, (number["other"] or "").lower())
+        other = number["other"] and not ((plain and number.start() == claimed) or (counts and (plain or unit)))
+        if number["after"] and not (plain or other):
+            claimed = number.start("after")
+        if other or (number["after"] and not plain) or metres or unclear or small:
             continue
         certain = None if number["split"] else value
         if number["is_rate"] or unit == "sps" or (number["bare"] in ("k", "K") and not marked):

@@ -80,7 +80,7 @@ def _reader(path: Path) -> Reader:
     head, name = screening.extent_of(path).head(screening.HEAD_BYTES), path.name.lower()
     if (
         name.endswith((sigmf.META, sigmf.DATA))
-        or (name.endswith(".json") and b'"global"' in head)
+        or (name.endswith(sigmf.METAS) and b'"global"' in head)
         or sigmf.metadata_of(path)
     ):
         return sigmf.read_pair

@@ -34,8 +34,9 @@ _HEADERS = {
     rb"RSASIQHT|<DataFile": "a Tektronix recording",
     rb"TDSm.\0\0\0": "a TDMS file",
     rb"\x89PNG|%PDF-|\xff\xd8\xff[\xe0\xe1]..(JFIF|Exif)": "a picture or a document",
-    # Samples can look like text, but do not spell long words.
-    rb"(?=[\t\r\n -~]{16})[\t\r\n -~]*?(?i:sample|samp_r|frequen|center|format|version|header|device)": "a text header",
+    # Samples can look like text, but do not spell long words, nor a name and its value.
+    rb"(?=[\t\r\n -~]{16})[\t\r\n -~]*?(?i:sample|samp_r|frequen|center|format|version|header|device"
+    rb"|[a-z]{2}[\"']? ?[:=] ?\d[\d.e]{2}[\d.e]*[\s,;}])": "a text header",
 }
 
 
@@ -71,18 +72,18 @@ def check_bare(data: Extent) -> None:
     if is_text(head):
         raise RecordingError("it is text. Save the samples in binary, such as complex64 in a .cf32, or leave it out")
     kinds = (kind for pattern, kind in (_HEADERS | CONTAINERS).items() if re.match(pattern, head, re.DOTALL))
-    if kind := next(kinds, "VITA 49 packets" if _is_vita49(data) else None):
+    if kind := next(kinds, "VITA 49 packets" if _is_vita49(data, head) else None):
         raise RecordingError(
             f"it starts as {kind}, and not with bare samples. Unpack or convert it. A header before plain samples "
             "can also be skipped, with core:header_bytes in a .sigmf-meta"
         )
 
 
-def _is_vita49(data: Extent) -> bool:
+def _is_vita49(data: Extent, head: bytes) -> bool:
     """Whether it is VITA 49, which has no signature: each packet starts with its size, and data packets count up."""
     at, counts = 0, []
     for _ in range(12):
-        if len(word := Extent(data.file, data.offset + at, data.size - at).head(4) if at < data.size else b"") < 4:
+        if len(word := Extent(data.file, data.offset + at, max(0, data.size - at)).head(4) if at else head[:4]) < 4:
             break
         kind, words = word[0] >> 4, int.from_bytes(word[2:], "big")
         if kind > 5 or words < 4:

@@ -6,21 +6,12 @@ Real writers stray from the schema, so only the fields that rffm uses are checke
 import json
 import os
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    AliasGenerator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-)
+from pydantic import AliasChoices, AliasGenerator, BaseModel, ConfigDict, Field, ValidationError
 
 from rffm.config.schema import Number, Whole
 from rffm.errors import RecordingError
@@ -33,25 +24,18 @@ from rffm.recordings.storage import Extent, Mapped
 
 META, DATA = ".sigmf-meta", ".sigmf-data"
 ARCHIVES = (".sigmf", ".sigmf.gz", ".sigmf.xz", ".sigmf.bz2", ".sigmf.zip", ".sigmf.tar", ".sigmf.tar.gz")
+METAS = (META, ".json", ".meta")  # the last two are SigMF where they have a "global"
 ORIGIN = "SigMF metadata"
 _OTHER_NAMES = {
     "frequency": ["core:center_frequency", "center_frequency"],
     "sample_rate": ["core:sampling_rate", "sdrangel:sample_rate"],
     "datetime": ["core:time"],
+    "freq_lower_edge": ["core:f_lo"],
+    "freq_upper_edge": ["core:f_hi"],
     "baseband": ["rffm:baseband"],
 }
 _LAYOUT = ("num_channels", "dataset", "header_bytes", "trailing_bytes")  # without these, no sample can be found
-T = TypeVar("T")
-
-
-def _segments(value: object) -> object:
-    """Writers say "none" with null and [{}] too, and MATLAB's jsonencode drops the brackets around a single one."""
-    value = [] if value is None else [value] if isinstance(value, dict) else value
-    return [segment for segment in value if segment != {}] if isinstance(value, list) else value
-
-
-Label = Annotated[str, AfterValidator(tidy)]
-Segments = Annotated[list[T], BeforeValidator(_segments)]
+T = TypeVar("T", bound=BaseModel)
 
 
 class _Core(BaseModel):
@@ -88,7 +72,7 @@ class CaptureSegment(_Core):
 class AnnotationSegment(_Core, extra="allow"):
     sample_start: Whole | None = None
     sample_count: Whole | None = None
-    label: Label | None = None
+    label: str = ""
     description: object = None  # where labels stood before `core:label`, and where viewers still look
     freq_lower_edge: Number | None = None
     freq_upper_edge: Number | None = None
@@ -100,11 +84,11 @@ class AnnotationSegment(_Core, extra="allow"):
         return tuple((key, value) for key, value in extra if ":" in key and isinstance(value, str | int | float))
 
 
-class Metadata(BaseModel):
-    info: Global = Field(default_factory=Global, validation_alias="global")
-    captures: Segments[CaptureSegment] = Field([], validation_alias=AliasChoices("captures", "capture"))
-    annotations: Segments[AnnotationSegment] = Field([], validation_alias=AliasChoices("annotations", "annotation"))
-    faults: list[str] = Field([], validation_alias="\0")  # what was left out, because it cannot be used
+class Metadata(NamedTuple):
+    info: Global = Global()
+    captures: Sequence[CaptureSegment] = ()
+    annotations: Sequence[AnnotationSegment] = ()
+    faults: Sequence[str] = ()  # what was left out, because it cannot be used
 
 
 def _metadata(extent: Extent) -> Metadata:
@@ -118,24 +102,34 @@ def _metadata(extent: Extent) -> Metadata:
     except (ValueError, RecursionError) as error:
         if any(key.encode() in text for key in ("header_bytes", "trailing_bytes", "num_channels")):
             raise RecordingError(f"its metadata is not JSON in UTF-8: {error}. Correct it") from error
-        return Metadata.model_validate({"\0": [f"its metadata is not JSON in UTF-8: {error}"]})
+        return Metadata(faults=[f"its metadata is not JSON in UTF-8: {error}"])
     sections = (x for x in (document, *document.values()) if isinstance(x, dict) and "global" in x)  # as in ORACLE
-    document = next(sections, {**document, "global": document})
+    document, faults = next(sections, {**document, "global": document}), list[str]()
+    info = _validated(Global, document["global"], "global", faults) or Global()
+    captures = _segments(CaptureSegment, document, "capture", faults)
+    return Metadata(info, captures, _segments(AnnotationSegment, document, "annotation", faults), faults[:1])
+
+
+def _segments(model: type[T], document: dict[str, Any], name: str, faults: list[str]) -> list[T]:
+    """Return the usable segments. Writers say "none" with [{}] too, and MATLAB drops the brackets around one."""
+    value = document.get(f"{name}s", document.get(name, []))
+    segments = enumerate(value if isinstance(value, list) else [value])
+    return [x for at, fields in segments if fields != {} and (x := _validated(model, fields, f"{name}s.{at}", faults))]
+
+
+def _validated(model: type[T], fields: Any, place: str, faults: list[str]) -> T | None:
+    """Return the fields without those that cannot be used, or None if the rest means nothing. Adds why to `faults`."""
     try:
-        return Metadata.model_validate(document)
+        return model.model_validate(fields)
     except ValidationError as error:
-        faults = [f"{'.'.join(map(str, x['loc']))}: {x['msg']}, not {x['input']!r:.40}" for x in error.errors()]
-        for fault, place in zip(faults, (x["loc"] for x in error.errors()), strict=True):
-            if str(place[-1]).endswith(_LAYOUT):
-                raise RecordingError(f"{fault}. Correct the metadata") from error
-            if place[0] == "global" and len(place) > 1:
-                document["global"].pop(place[1], None)
-            elif len(place) > 2 and place[0] in document and not str(place[2]).endswith(("start", "count")):
-                _segments(document[place[0]])[place[1]].pop(place[2], None)  # type: ignore[index]
-            elif "header_bytes" in str(document.pop(place[0], None)):
-                raise RecordingError(f"{fault}. Correct the metadata") from error
-    with limits.parsing("SigMF"):
-        return Metadata.model_validate(document | {"\0": faults[:1]})
+        bad = {"".join(map(str, x["loc"][:1])): f"{x['msg']}, not {x['input']!r:.40}" for x in error.errors()}
+    for key, cause in bad.items():
+        faults.append(f"{place}{key and '.'}{key}: {cause}")
+        if key.endswith(_LAYOUT) or (key.endswith("start") and "header_bytes" in str(fields)):
+            raise RecordingError(f"{faults[-1]}. Correct the metadata")
+    if any(not key or key.endswith(("start", "count")) for key in bad):
+        return None
+    return _validated(model, {key: value for key, value in fields.items() if key not in bad}, place, faults)
 
 
 def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -151,10 +145,10 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def metadata_of(data: Path) -> Path | None:
     """Return the metadata that lies beside a file under its stem or its whole name, and describes it."""
     stems = os.path.splitext(data)[0], str(data)  # noqa: PTH122  (a Path for each name doubles the time of a search)
-    names = (stem + end for end in (META, META.upper(), ".json") for stem in stems)
+    names = (stem + end for end in (META.upper(), *METAS) for stem in stems)
     for meta in map(Path, filter(os.path.isfile, names)):
         extent = screening.extent_of(meta)
-        if meta.suffix == ".json" and b'"global"' not in extent.head(limits.METADATA_BYTES):
+        if meta.suffix.lower() != META and b'"global"' not in extent.head(limits.METADATA_BYTES):
             continue
         if _dataset(_metadata(extent), meta.name, lambda name: data.with_name(name).exists()) == data.name:
             return meta
@@ -183,11 +177,11 @@ def _missing(metadata: Metadata, meta: str) -> RecordingError:
 
 def read_pair(path: Path, given: Given) -> list[Recording]:
     """Read the pair of which `path` is either file."""
-    if (meta := path if path.suffix.lower() in (META, ".json") else metadata_of(path)) is None:
+    if (meta := path if path.suffix.lower() in METAS else metadata_of(path)) is None:
         if path.with_suffix(META).exists():
             raise RecordingError(f"{path.stem}{META} describes another file. Correct its core:dataset")
         fault = f"its metadata, {path.stem}{META}, is missing from its folder"
-        return _recordings(path, Metadata.model_validate({"\0": [fault]}), screening.extent_of(path), given)
+        return _recordings(path, Metadata(faults=[fault]), screening.extent_of(path), given)
     metadata = _metadata(screening.extent_of(meta))
     if (name := _dataset(metadata, meta.name, lambda name: meta.with_name(name).is_file())) is None:
         raise _missing(metadata, meta.name)
@@ -285,7 +279,7 @@ def _fault(text: str) -> RecordingError:
     return RecordingError(f"{text}. Correct that, or give the datatype to read the samples without it")
 
 
-def _starts(segments: list[CaptureSegment], offset: int, total: int) -> tuple[list[int], int]:
+def _starts(segments: Sequence[CaptureSegment], offset: int, total: int) -> tuple[list[int], int]:
     """Return where in the file each capture starts, and the index that the captures give to its first sample."""
     indices: list[int] = []
     following: int | None = offset
@@ -337,7 +331,7 @@ def _annotations(
         start, end = max(start, 0), min(end, total)
         low, high = segment.freq_lower_edge, segment.freq_upper_edge
         bandwidth = high - low if low is not None and high is not None and high > low else None
-        label = segment.label or (tidy(segment.description) if isinstance(segment.description, str) else None)
+        label = tidy(segment.label) or tidy(segment.description if isinstance(segment.description, str) else "")
         if end > start:
             annotations.append(Annotation(start, end - start, label or None, bandwidth, segment.others))
     warning = f"{outside:,} of its annotations reach outside its samples, and are trimmed. Is the data cut short?"

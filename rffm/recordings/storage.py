@@ -81,7 +81,7 @@ class Extent(NamedTuple):
     size: int
 
     def head(self, limit: int) -> bytes:
-        with Path(self.file).open("rb") as file:
+        with open(self.file, "rb") as file:  # noqa: PTH123  (a search would make several Paths for each file)
             file.seek(self.offset)
             return file.read(min(limit, self.size))
 

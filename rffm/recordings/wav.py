@@ -19,7 +19,7 @@ PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 _COMPONENTS = {(PCM, 1): "u1", (PCM, 2): "<i2", (PCM, 3): "<i4", (PCM, 4): "<i4", (FLOAT, 4): "<f4", (FLOAT, 8): "<f8"}
 _PLACEHOLDERS = (0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)  # sizes that writers leave until they close the file
 _AFTER_DATA = (b"LIST", b"id3 ", b"ID3 ", b"JUNK", b"auxi", b"kiwi", b"data")
-ORIGIN, AUDIO = "WAV header", "demodulated audio, and no I/Q"
+ORIGIN, AUDIO = "WAV header", "demodulated audio or real-valued, and no I/Q"
 
 
 @dataclass
@@ -121,7 +121,7 @@ def _format(body: bytes) -> tuple[Datatype, int, int]:
     if tag == EXTENSIBLE and len(body) >= 26:
         (tag,) = struct.unpack_from("<H", body, 24)
     if channels == 1:
-        raise RecordingError(f"it has one channel, so it is real-valued, and {REAL}")
+        raise screening.NoSamplesError(f"it has one channel, so it is real-valued, and {REAL}", AUDIO)
     if channels != 2:
         raise RecordingError(f"it has {channels} channels, and nothing says which are I and Q. Save each pair apart")
     width = (bits + 7) // 8

@@ -87,6 +87,27 @@ def test_a_mat_stores_whole_doubles_in_narrower_types(order, tmp_path):
     refused(write(path, header + element(14, start + element(255, imaginary))), "cannot be read")  # crashes SciPy
 
 
+def test_structs_are_searched_where_nothing_else_holds_samples(tmp_path):
+    path, settings = tmp_path / "a.mat", {"taps": SAMPLES[:3], "empty": []}
+    scipy.io.savemat(path, {"x": SAMPLES, "settings": settings})
+    assert_holds(rffm.open_recording(path))
+    scipy.io.savemat(path, {"rx": {"fs": 1e6, "none": [], "data": {"iq": SAMPLES}}}, do_compression=True)
+    assert_holds(rffm.open_recording(path, member="rx/data/iq"))
+    scipy.io.savemat(path, {"set": {"X": SAMPLES.reshape(4, 16), "labels": ["b", "a", "a", "b"]}})
+    assert rffm.open_recording(path).examples.labels.tolist() == [1, 0, 0, 1]
+    assert_holds(rffm.open_recording(write_mat73(tmp_path / "b.mat", {"rx/iq": SAMPLES[None]})))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+def test_real_pairs_are_i_and_q_by_their_name_or_the_datatype(axes, order, tmp_path):
+    pairs = (PAIRS / 128).transpose(axes).astype("f4", order)
+    refused(write(tmp_path / "a.npy", npy(pairs)), "give the datatype cf32_le")
+    assert_holds(find_recordings(tmp_path, "cf32_le")[0])
+    scipy.io.savemat(tmp_path / "b.mat", {"iq": pairs})
+    assert_holds(rffm.open_recording(tmp_path / "b.mat"))
+
+
 def test_a_mat_with_other_shapes(tmp_path, monkeypatch):
     path = tmp_path / "a.mat"
     refused(write_mat73(path, {}), "no complex vector")

@@ -76,15 +76,16 @@ def test_two_descriptions_of_one_dataset_must_agree(tmp_path):
 
 def test_a_search_counts_what_it_skips_and_names_what_may_be_captures(tmp_path):
     sound = riff(fmt(), chunk(b"data", INT16))
-    audio = ["audio_98700000Hz_10-20-30_04-03-2025.wav", "gqrx_20250304_102030_98700000.wav"]
+    audio = ["audio_98700000Hz_10-20-30_04-03-2025.wav", "gqrx_20250304_102030_98700000.wav", "noaa.wav"]
+    mono = riff(fmt(channels=1), chunk(b"data", INT16))
     for name, data in {"a.bwf": sound, "b.xyz": sound, "c.sc16q11": INT16, "d.xyz": INT16, "e.png": INT16}.items():
         write(tmp_path / name, data)
-    for name, data in ("README", "Zoë's captures".encode()), (audio[0], sound), (audio[1], sound):
+    for name, data in ("README", "Zoë's captures".encode()), (audio[0], sound), (audio[1], sound), (audio[2], mono):
         write(tmp_path / name, data)
     with pytest.warns(RecordingWarning) as caught:
         assert [name for name, _ in types(tmp_path)] == ["a.bwf", "b.xyz", "c.sc16q11"]
     unknown, demodulated = (str(warning.message) for warning in caught)
-    assert "skipped 5 files; d.xyz: an unknown format" in unknown
+    assert "skipped 6 files; d.xyz: an unknown format" in unknown
     assert f"{', '.join(audio)}: demodulated audio" in demodulated
     for path in tmp_path / audio[0], tmp_path / "*.wav":
         with pytest.raises(rffm.RecordingError, match="demodulated audio"):

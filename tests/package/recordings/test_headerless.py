@@ -62,7 +62,13 @@ def test_the_extension_gives_the_type(name, stored, tmp_path):
         ("ble_fc2p44GHz_fs4MHz", 4e6, 2.44e9),
         ("fsk_433.92M_50k_baud", None, 433.92e6),
         ("tone_offset_100kHz_1Msps", 1e6, None),
-        ("fsk_50k_baud_433M", None, None),
+        ("fsk_50k_baud_433M", None, 433e6),
+        ("lora_868M_125k_bw_1Msps", 1e6, 868e6),
+        ("fsk_250k_dev_50k", None, None),
+        ("key_433.92M_-100k", None, 433.92e6),
+        ("iq_samples_433.92M_250k", 250e3, 433.92e6),
+        ("wifi_n_2437MHz_20Msps", 20e6, 2437e6),
+        ("kiwi.local_2020-01-02T03_04_05Z_7100.50_iq", None, 7100.5e3),
         ("dvbt_8k_474MHz", None, 474e6),
         ("noise_100k_samples", None, None),
         ("qpsk_8sps_symbol_rate_250k", None, None),
@@ -101,7 +107,8 @@ def test_raw_is_float_only_under_a_gqrx_name(tmp_path):
 
 
 def test_satdump_calls_complex_samples_s16(tmp_path):
-    assert_holds(rffm.open_recording(write(tmp_path / "2025-03-04_10-20-30_1024000SPS_137900000Hz.s16", INT16)))
+    for start in "2025-03-04_10-20-30", "2023-08-05_18-02-45-1691258565.534000", "noaa":
+        assert_holds(rffm.open_recording(write(tmp_path / f"{start}_1024000SPS_137900000Hz.s16", INT16)))
     assert_holds(rffm.open_recording(write(tmp_path / "a.s16", INT16), "sc16"))
 
 
@@ -151,6 +158,7 @@ def test_coco(tmp_path):
         ("a.data", b"0.125,-0.375\n0.5,0.9\n" * 8, "it is text"),
         ("a.cu8", gzip.compress(bytes(8), mtime=0), "compressed"),
         ("a.cs16", b"ZIQ_\1\x10" + bytes(18), "ZIQ"),
+        ("a.cs16", b'{"fs": 1000000, "fc": 1e8}\n ' + INT16, "a text header"),
         ("a.cs16", b"sample_rate=2e6\n" + INT16, "a text header"),
         ("a.cs16", b"".join(bytes([0x10, count, 0, 65]) + INT16 for count in range(3)), "VITA 49"),
         ("a.sdriq", bytes(64), "SDRangel header is damaged"),

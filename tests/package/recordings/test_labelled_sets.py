@@ -106,6 +106,9 @@ def test_examples_without_labels_are_captures(tmp_path):
     [
         ("metadata.csv", "index,label\n1,BPSK\n0,QPSK\n2,FM\n3,QPSK\n", "utf-8"),
         ("metadata.csv", "0,QPSK,1,1e6\n1,BPSK,0,1e6\n2,FM,2,1e6\n3,QPSK,1,1e6", "utf-8"),
+        ("labels.csv", "# label\nQPSK\nBPSK\nFM\nQPSK\n", "utf-8"),  # np.savetxt
+        ("labels.csv", ",0\n0,QPSK\n1,BPSK\n2,FM\n3,QPSK\n", "utf-8"),  # a pandas Series
+        ("ground_truth.csv", "class\nQPSK\nBPSK\nFM\nQPSK\n", "utf-8"),
         ("labels.txt", "QPSK\nBPSK\nFM\nQPSK\n", "utf-8"),
         ("bursts_tags.csv", "idx, mode\n0, QPSK\n1, BPSK\n2, FM\n3, QPSK\n", "utf-8"),
         ("bursts.csv", ",class\n7,QPSK\n8,BPSK\n9,FM\n12,QPSK\n", "utf-8"),
@@ -130,10 +133,31 @@ def test_one_table_runs_through_several_arrays(tmp_path):
     table = tmp_path / "metadata.csv"
     table.write_text("index,label,sample_rate\n" + "".join(f"{i},{x},1e6\n" for i, x in enumerate(NAMES)))
     assert [(names_in(x), x.sample_rate) for x in find_recordings(tmp_path)] == [(NAMES[:2], 1e6), (NAMES[2:], 1e6)]
-    table.write_text(",label\n2,a\n0,b\n3,c\n1,d\n")
-    refused(tmp_path / "data_0.npy", "numbers its rows out of order")
+    for key in "", "sample_id", "Unnamed: 0":
+        table.write_text(f"{key},label\n2,a\n0,b\n3,c\n1,d\n")
+        refused(tmp_path / "data_0.npy", "numbers its rows out of order")
     table.write_text("label\na\nb\n")
     refused(tmp_path / "data_0.npy", "unclear which are for which")
+
+
+def test_a_table_is_not_used_for_two_files(tmp_path):
+    paths = [save(tmp_path / name, X=np.tile(SAMPLES, (4, 1))) for name in ("a.npz", "b.npz")]
+    table = write(tmp_path / "a.csv", "\n".join(["label", *NAMES]).encode())
+    assert [bool(x.examples) for x in find_recordings(paths)] == [True, False]
+    table.rename(tmp_path / "labels.csv")
+    refused(paths[0], "unclear which are for which")
+
+
+def test_class_names_in_an_attribute(tmp_path):
+    with h5py.File(save(tmp_path / "a.h5", X=COMPLEX, y=[2, 0, 1, 2]), "r+") as file:
+        file["y"].attrs["class_names"], file.attrs["modulation"] = ["BPSK", "FM", "QPSK"], "various"
+    assert names_in(rffm.open_recording(tmp_path / "a.h5")) == NAMES
+
+
+def test_other_arrays_do_not_block_a_set(tmp_path):
+    save(tmp_path / "a.npy", X=COMPLEX, y=NAMES, frequencies=np.arange(4.0))
+    with pytest.warns(RecordingWarning, match="frequencies.npy: no complex array"):
+        assert [*map(names_in, find_recordings(tmp_path))] == [NAMES]
 
 
 def test_the_parts_of_a_split_are_not_joined(tmp_path):
@@ -166,6 +190,7 @@ def classes_of(path):
     "text",
     [
         "file,label\nday1/a.cs16,door\nday2/a.cs16,3\nday2/b.sigmf-meta,door\n",
+        "Datei;Klasse\nday1/a.cs16;door\nday2/a.cs16;3\nday2/b.sigmf-meta;door\n",
         "day1/a.cs16,door\nday2/a.cs16,3.0\nb,door\n",
         "\ufeffClass;Note;File name\r\ndoor;x,;day1\\a.cs16\r\n3;;C:\\set\\day2\\a.cs16\r\n\r\n door;;b.sigmf-data\r\n",
     ],
@@ -210,6 +235,7 @@ def test_a_table_names_what_it_leaves_out(captures):
         (b"file,label\nday1/a.cs16,Door\nday2/a.cs16,door\n", "both Door and door"),
         (b"file,label\nday1/a.cs16,T\xfcr\n", "CSV UTF-8"),
         (b'file,label,fs\nday1/a.cs16,x,"250,000"\n', "line 2 of labels.csv has '250,000'"),
+        (b"file,start,length,label\nday1/a.cs16,0,9,x\nday2/a.cs16,20,9,y\n", "line 3 labels a part of a file"),
         (b"file,gain,owner\nday1/a.cs16,1,x\n", "no column of labels"),
         (b"file,label,split\nday1/a.cs16,x,train\nday2/a.cs16,y,test\n", "parts of a split"),
     ],

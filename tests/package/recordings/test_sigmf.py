@@ -182,6 +182,7 @@ def test_each_reading_of_core_offset(offset, capture, annotation, start, tmp_pat
         ("a.sigmf-meta", "a.dat", {}),
         ("a.cs16.sigmf-meta", "a.cs16", {}),
         ("a.json", "a.bin", {}),
+        ("a.meta", "a.data", {}),
         ("a.json", "a.sigmf-data", {}),
         ("A.SIGMF-META", "A.SIGMF-DATA", {}),
         ("a.sigmf-meta", "a.xyz", {"dataset": "/home/me/a.xyz"}),
@@ -216,6 +217,13 @@ def test_given_the_datatype_bad_metadata_is_only_a_warning(metadata, rate, tmp_p
     with pytest.warns(RecordingWarning, match="read without"):
         assert_holds(recording := find_recordings(tmp_path, "ci8")[0])
     assert recording.sample_rate == rate
+
+
+def test_one_bad_annotation_leaves_the_others(tmp_path):
+    good = {"sample_start": 7, "sample_count": 4, "label": "a", "f_lo": 10, "f_hi": 30}
+    path = write_sigmf(tmp_path / "a", INT8, [], [good | {"sample_start": -1}, good, good | {"sample_count": "all"}])
+    with pytest.warns(RecordingWarning, match="annotations.0.core:sample_start"):
+        assert [x[:4] for x in rffm.open_recording(path, "ci8").annotations] == [(7, 4, "a", 20)]
 
 
 def test_a_header_never_passes_for_samples(tmp_path):
