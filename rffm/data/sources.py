@@ -8,7 +8,7 @@ import hashlib
 import logging
 import warnings
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -203,7 +203,8 @@ class Generated:
 
     def __init__(self, config: Config) -> None:
         self.size, self.channel, self._config = config.views * config.window, config.data.channel, config
-        self.modulations, self._compiles = config.data.modulations or DISTINCT, True
+        self.modulations = config.data.modulations or DISTINCT
+        self._compiles: bool | None = None  # decided at the first batch on a GPU
         if unknown := [name for name in self.modulations if name not in signals.MODULATIONS]:
             raise ConfigError(f"data.modulations: {unknown[0]!r} is none of {', '.join(signals.MODULATIONS)}")
 
@@ -228,13 +229,9 @@ class Generated:
         if self._config.views > 1 or self._config.data.pulse_fraction:
             return self._mixed(windows.payload, device)
         generate = partial(signals.generate, windows.payload, self.size, self.modulations, self.channel, device)
-        if self._compiles and device.type == "cuda" and Runtime.of(self._config, device).compile:
-            try:
-                return torch.view_as_real(generate(compile=True).samples)
-            except compile_error() as error:
-                logging.getLogger("rffm").warning("Generating uncompiled, after %s", str(error).strip().splitlines()[0])
-                self._compiles = False
-        return torch.view_as_real(generate().samples)
+        if self._compiles is None and device.type == "cuda":
+            self._compiles = Runtime.of(self._config, device).compile and _compiles(generate)
+        return torch.view_as_real(generate(compile=bool(self._compiles) and device.type == "cuda").samples)
 
     def _mixed(self, seeds: Tensor, device: torch.device) -> Tensor:
         """Send pulses for some seeds and modulations for the rest, and give each view a channel of its own."""
@@ -247,3 +244,16 @@ class Generated:
             sent[upload(rows, device)] = torch.view_as_real(modulated.samples).mT
         parts = sent.unflatten(2, (views, -1)).transpose(1, 2).flatten(0, 1)
         return signals.impair(parts, view_seeds(seeds, views), self.channel, causal=False).mT.reshape(len(seeds), -1, 2)
+
+
+def _compiles(generate: Callable[..., signals.Signals]) -> bool:
+    """Whether generation compiles, and then gives the signals that it gives uncompiled. If not, it logs why."""
+    try:
+        compiled, eager = (torch.view_as_real(generate(compile=compile).samples) for compile in (True, False))
+        if ((compiled - eager).abs().mean((1, 2)) < 1e-3).all():
+            return True
+        problem = "the compiled code gives other samples"
+    except compile_error() as error:
+        problem = str(error).strip().splitlines()[0]
+    logging.getLogger("rffm").warning("Generating signals uncompiled: %s", problem)
+    return False

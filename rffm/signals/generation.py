@@ -22,6 +22,7 @@ from rffm.signals.modulations import MODULATIONS, look_up
 from rffm.signals.planes import ROLL_OFFS, SINC, TAPS, energy, pair, planes_of, rows_at_once, shape
 from rffm.signals.waveforms import Family, Rows
 from rffm.transfers import upload
+from rffm_kernels.torch_internals import dynamo_config
 
 SMALLEST_POWER = 1e-12  # a short stretch of OOK may be all zeros
 
@@ -109,7 +110,7 @@ def generate(
     there = upload(seeds, torch.device(device or seeds.device))
     table = _table(tuple(modulations), there.device)
     if compile:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), dynamo_config(recompile_limit=256):
             warnings.filterwarnings("ignore", ".*code generation for complex operators")  # OFDM's transform is cuFFT's
             pairs, *rest = _compiled()(there, samples, table, impairments, None)
     else:

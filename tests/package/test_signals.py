@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from rffm.cli.synth import synth
 from rffm.config.impairments import CHANNEL, Impairments
 from rffm.data import generate_dataset
+from rffm.data.sources import _compiles
 from rffm.errors import RffmError
 from rffm.signals import MODULATIONS, RADIOML_2016, RADIOML_2018, SYNONYMS, describe, generate, generation, impair
 
@@ -435,6 +436,12 @@ def test_the_compiler_traces_one_graph_that_gives_the_same_signals(monkeypatch):
     torch.testing.assert_close(
         torch.complex(*real.unbind(1)), impair(eager.samples, seeds, CHANNEL, seeds % 101, False)
     )
+
+
+def test_compiled_generation_is_used_only_if_it_agrees(caplog):
+    assert _compiles(lambda compile: generate(torch.arange(4), 16))
+    assert not _compiles(lambda compile: generate(torch.arange(4) + compile, 16))
+    assert "other samples" in caplog.text
 
 
 def test_seeds_give_the_signals_that_stored_runs_were_trained_on():
