@@ -77,7 +77,7 @@ def check_count(name: str, value: object) -> None:
         raise ArgumentError(f"{name} must be a whole number of 1 or more, not {value!r}")
 
 
-def check_share(name: str, value: object) -> None:
+def check_fraction(name: str, value: object) -> None:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ArgumentError(f"{name} must be above 0 and below 1, not {value!r}")
 
@@ -88,5 +88,5 @@ def check_seed(seed: object) -> None:
 
 
 def listed(items: Collection[object], most: int = 30) -> str:
-    """For a message."""
+    """Return the first items with commas between them, and the number of the rest."""
     return ", ".join(map(str, islice(items, most))) + (f" and {len(items) - most:,} more" if len(items) > most else "")

@@ -16,8 +16,7 @@ from bench.jobs import Jobs
 from bench.mock_cuda.counts import Counts, Trace
 from rffm import apply
 from rffm.data import open_data
-from rffm.pretrain.trainer import Trainer
-from rffm.pretrain.validation import Validator
+from rffm.pretrain.trainer import Trainer, Validator
 
 Row = dict[str, Any]
 

@@ -13,6 +13,8 @@ from torch.utils import _pytree
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every BatchNorm
 any_requires_grad = torch._C._any_requires_grad  # of the tensors, and lists of them, among its arguments
+assert_async = torch._assert_async  # on the device, with no host sync and no graph break
+gpu_sleep = torch.cuda._sleep  # for so many cycles
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as gradients are under `is_grads_batched`
 
 
@@ -76,15 +78,6 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def version_of(x: Tensor) -> int:
     """A count that rises with each in-place edit. Inference tensors keep none."""
     return 0 if x.is_inference() else x._version
-
-
-def assert_async(condition: Tensor, message: str) -> None:
-    """Assert on the device, with no host sync and no graph break."""
-    torch._assert_async(condition, message)
-
-
-def gpu_sleep(cycles: int) -> None:
-    torch.cuda._sleep(cycles)
 
 
 def default_store() -> "torch.distributed.Store":

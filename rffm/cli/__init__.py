@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it runs, so that `rffm --help` does not wait for torch."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -10,9 +11,6 @@ import typer
 from rffm.cli.classify import SETTINGS, evaluate, finetune, train_classifier
 from rffm.cli.inspect import inspect
 from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, plain_warnings, run_plugins
-from rffm.cli.replay import replay
-from rffm.cli.report import report
-from rffm.cli.synth import synth
 from rffm.cli.use import embed, export, predict
 from rffm.errors import RffmError
 
@@ -25,7 +23,6 @@ def commands(context: typer.Context) -> None:
     context.with_resource(plain_warnings())
 
 
-@app.command()
 def pretrain(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder. If the run is there, it goes on.")],
     data: Annotated[
@@ -60,7 +57,6 @@ def pretrain(
         pretrain(settings, out, data or [], allow=allow or [], start_from=start_from)
 
 
-@app.command()
 def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
     """Check the device and each kernel, at a model's sizes."""
     from rffm.cli.doctor import examine
@@ -69,7 +65,83 @@ def doctor(config: ConfigOption = "small", overrides: Overrides = None) -> None:
     raise typer.Exit(0 if examine(load_config(config or "small", overrides or [])) else 1)
 
 
-for command in report, replay, finetune, train_classifier, evaluate, predict, embed, export, inspect, synth:
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder. The run may still be going.")],
+    more: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="RUN_OR_DATA", help="Runs to draw with it, or its recordings if they have moved."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For the pictures. By default RUN/report.")] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Draw a run's curves, and predicted against true patches, or the curves of several runs together."""
+    run_plugins(plugins)
+
+    from rffm.pretrain.pictures import draw_report
+
+    for path in draw_report(run, out or run / "report", more or []):
+        print(f"wrote {path}")
+
+
+def replay(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, for its latest failure, or one of its failures/.")],
+    data: Annotated[
+        list[Path] | None, typer.Argument(metavar="DATA", help="Where the run's recordings are, if they have moved.")
+    ] = None,
+    overrides: Overrides = None,
+    plugins: Plugins = None,
+) -> None:
+    """Reproduce a non-finite step. It starts from the checkpoint before, and fails unless the same error comes."""
+    with on_all_ranks():
+        run_plugins(plugins)
+
+        from rffm.pretrain import replay
+
+        start, step, error = replay(run, data or [], overrides or [], quiet=False)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"reproduced from {f'the checkpoint of step {start}' if start else 'the seed'}: at step {step} {error}")
+
+
+def synth(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the recordings.")],
+    classes: Annotated[
+        str, typer.Option(metavar="NAME,...", help="Modulations such as BPSK,16QAM, or all, radioml2016, radioml2018.")
+    ] = "radioml2016",
+    count: Annotated[int, typer.Option(min=1, max=10**9, help="Examples of each class at each SNR.")] = 100,
+    length: Annotated[int, typer.Option(min=1, max=2**24, help="Samples in an example.")] = 1024,
+    snr: Annotated[str, typer.Option(metavar="DB,...", help="The SNRs in dB. inf adds no noise.")] = "0,10,20",
+    seed: Annotated[int | None, typer.Option(min=0, help="Repeats an earlier set. By default it is new.")] = None,
+    channel: Annotated[bool, typer.Option(help="Offsets, fading, phase noise and I/Q imbalance, beside noise.")] = True,
+) -> None:
+    """Write generated signals as labelled SigMF recordings."""
+    try:
+        snrs = [float(text) for text in snr.split(",")]
+    except ValueError as error:
+        raise RffmError(f"--snr takes numbers with commas between them, such as -10,0,10, not {snr!r}") from error
+
+    from rffm.config.impairments import CHANNEL, Impairments
+    from rffm.data.generated import fresh_seed, write_labelled
+
+    names = [name.strip() for name in classes.split(",")]
+    seed = fresh_seed() if seed is None else seed
+    written = write_labelled(out, names, snrs, count, length, seed, CHANNEL if channel else Impairments())
+    print(f"wrote {written:,} examples of {length:,} samples to {out}, with --seed {seed}")
+
+
+for command in (
+    pretrain,
+    doctor,
+    report,
+    replay,
+    finetune,
+    train_classifier,
+    evaluate,
+    predict,
+    embed,
+    export,
+    inspect,
+    synth,
+):
     app.command(epilog=SETTINGS if command in (finetune, train_classifier) else None)(command)
 
 

@@ -20,9 +20,7 @@ Overrides = Annotated[
 ]
 Plugins = Annotated[
     list[Path] | None,
-    typer.Option(
-        "--plugin", metavar="FILE", exists=True, dir_okay=False, help="Python to run first, to register parts."
-    ),
+    typer.Option("--plugin", metavar="FILE", exists=True, dir_okay=False, help="Python that registers your parts."),
 ]
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")]
 Datatype = Annotated[
@@ -34,19 +32,16 @@ ModelArgument = Annotated[
 ]
 AnyRate = Annotated[bool, typer.Option("--any-rate", help="Take sample rates that the model was not trained on.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto is a GPU where there is one.")]
-MovedData = Annotated[
-    list[Path] | None, typer.Argument(metavar="DATA", help="Where the run's recordings are, if they have moved.")
-]
 
 
 def printable(text: str) -> str:
-    """Names and labels come from files, and may hold a terminal's control codes."""
+    """Return the text without a terminal's control codes, which names and labels from files may hold."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Show each as an error is shown, without Python's file, line and source."""
+    """Show each warning as an error is shown, without Python's file, line and source."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # matplotlib has one for each letter that it lacks
         warnings.showwarning = lambda message, *_, **__: typer.echo(printable(f"warning: {message}"), err=True)

@@ -1,9 +1,8 @@
 """What a channel and a receiver do to a signal. docs/signals.md gives the formulas."""
 
-import functools
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 MAX_CLOCK_OFFSET_PPM = 10_000
 
@@ -16,15 +15,14 @@ def _pair(value: Any) -> Any:
 
 
 def _within(least: float, most: float) -> AfterValidator:
-    return AfterValidator(functools.partial(_check, least, most))
+    def check(ends: tuple[float, float] | None) -> tuple[float, float] | None:
+        if ends and ends[0] > ends[1]:
+            raise ValueError(f"must have its low end first: [{ends[1]:g}, {ends[0]:g}]")
+        if ends and (ends[0] < least or ends[1] > most):
+            raise ValueError(f"must lie between {least:g} and {most:g}")
+        return ends
 
-
-def _check(least: float, most: float, ends: tuple[float, float] | None) -> tuple[float, float] | None:
-    if ends and ends[0] > ends[1]:
-        raise ValueError(f"must have its low end first: [{ends[1]:g}, {ends[0]:g}]")
-    if ends and (ends[0] < least or ends[1] > most):
-        raise ValueError(f"must lie between {least:g} and {most:g}")
-    return ends
+    return AfterValidator(check)
 
 
 Range = Annotated[tuple[float, float], BeforeValidator(_pair)] | None
@@ -35,39 +33,19 @@ class Impairments(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    phase_deg: Annotated[Range, _within(-360, 360)] = Field(
-        default=None, description="The carrier's phase at the first sample, in degrees."
-    )
-    carrier_offset: Annotated[Range, _within(-0.5, 0.5)] = Field(
-        default=None, description="The carrier's frequency, in cycles a sample."
-    )
-    clock_offset_ppm: Annotated[Range, _within(-MAX_CLOCK_OFFSET_PPM, MAX_CLOCK_OFFSET_PPM)] = Field(
-        default=None, description="How much faster the sender's clock runs than the receiver's, in parts a million."
-    )
-    multipath_delay: Annotated[Range, _within(0, 4096)] = Field(
-        default=None, description="Fading: the last echo's delay, in samples. Without it, fading is flat."
-    )
-    rician_k_db: Annotated[Range, _within(-100, 100)] = Field(
-        default=None, description="Fading: the direct path's power over the echoes', in dB. Without it, Rayleigh."
-    )
-    doppler: Annotated[Range, _within(0, 0.5)] = Field(
-        default=None, description="Fading: the echoes' largest frequency shift, in cycles a sample. Without it, static."
-    )
-    phase_noise_deg: Annotated[Range, _within(0, 180)] = Field(
-        default=None, description="The RMS step of the phase's random walk from one sample to the next, in degrees."
-    )
-    iq_gain_db: Annotated[Range, _within(-20, 20)] = Field(
-        default=None, description="I/Q imbalance: the gain of I over that of Q, in dB."
-    )
-    iq_phase_deg: Annotated[Range, _within(-45, 45)] = Field(
-        default=None, description="I/Q imbalance: how far the Q axis leans towards I, in degrees."
-    )
-    snr_db: Annotated[Range, _within(-100, 200)] = Field(
-        default=None, description="The example's mean power over that of added white noise in the whole band, in dB."
-    )
-    adc_headroom_db: Annotated[Range, _within(-60, 40)] = Field(
-        default=None, description="An 8-bit ADC: its full scale over the example's peak, in dB. Below 0 it clips."
-    )
+    phase_deg: Annotated[Range, _within(-360, 360)] = None  # of the carrier, at the first sample
+    carrier_offset: Annotated[Range, _within(-0.5, 0.5)] = None  # cycles per sample
+    # How much faster the sender's clock runs than the receiver's.
+    clock_offset_ppm: Annotated[Range, _within(-MAX_CLOCK_OFFSET_PPM, MAX_CLOCK_OFFSET_PPM)] = None
+    # Any of the next three turns fading on. For each that is off, it is flat, Rayleigh or static.
+    multipath_delay: Annotated[Range, _within(0, 4096)] = None  # of the last echo, in samples
+    rician_k_db: Annotated[Range, _within(-100, 100)] = None  # the direct path's power over the echoes'
+    doppler: Annotated[Range, _within(0, 0.5)] = None  # the echoes' largest frequency shift, in cycles per sample
+    phase_noise_deg: Annotated[Range, _within(0, 180)] = None  # the RMS step of a random walk, from sample to sample
+    iq_gain_db: Annotated[Range, _within(-20, 20)] = None  # the gain of I over that of Q
+    iq_phase_deg: Annotated[Range, _within(-45, 45)] = None  # how far the Q axis leans towards I
+    snr_db: Annotated[Range, _within(-100, 200)] = None  # mean power over that of white noise in the whole band
+    adc_headroom_db: Annotated[Range, _within(-60, 40)] = None  # an 8-bit ADC's full scale over the peak; < 0 clips
 
     def __bool__(self) -> bool:
         return any(ends is not None for _, ends in self)

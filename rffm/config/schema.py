@@ -20,7 +20,7 @@ Number = Annotated[float, BeforeValidator(_no_bool)]
 Whole = Annotated[int, BeforeValidator(_no_bool), Field(ge=0, lt=2**63)]
 Count = Annotated[Whole, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
 UnderOne = Annotated[Number, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
 Datatype = Annotated[str, Field(pattern=r"^c([iu]8(_[lb]e)?|(f32|f64|[iu]16|[iu]32)_[lb]e)$")]
@@ -38,7 +38,7 @@ class Component(Section):
     options: dict[str, Any] = {}  # whatever the entry takes
 
     def refuse(self, section: str, *keys: str) -> None:
-        """For an entry that has no use for these keys, and would otherwise ignore them in silence."""
+        """Raise if any of these keys is set. An entry that has no use for them would otherwise ignore them."""
         for key in keys:
             if getattr(self, key):
                 raise ConfigError(f"{section}.{key}: {self.name} has no such setting")
@@ -107,12 +107,12 @@ class DataConfig(Description):
     validation_share: UnderOne = 0.1
     split: Literal["content", "time", "shuffle"] = "content"
     skip: Literal["silence", "constant", "nothing"] = "silence"
-    metadata_dropout: Share = 0.2
+    metadata_dropout: Fraction = 0.2
     remove_carrier: bool = True
     remove_dc: bool = True
     augment: Impairments = Impairments()
     modulations: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    pulse_fraction: Share = 0.0
+    pulse_fraction: Fraction = 0.0
     channel: Impairments = CHANNEL
 
     @field_validator("channel", mode="before")
@@ -125,7 +125,7 @@ class TrainConfig(Section):
     start_from: FilePath | None = None
     steps: Count = 1000
     warmup_steps: Whole = 50
-    decay_share: Share = 0.2
+    decay_share: Fraction = 0.2
     micro_batch_tokens: Count | Auto = "auto"
     log_every: Count = 10
     validate_every: Count = 500
@@ -168,7 +168,7 @@ class Config(Machine):
         return self.views * (self.objective.group or 1)
 
     def with_data(self, **changes: Any) -> Self:
-        """A copy with other settings of `data`, which are not validated."""
+        """Return a copy with other settings of `data`, which are not validated."""
         return self.model_copy(update={"data": self.data.model_copy(update=changes)})
 
     @model_validator(mode="after")

@@ -25,7 +25,7 @@ from rffm.data.columns import (
 from rffm.data.encoder import Encoder
 from rffm.data.split import split_rows
 from rffm.data.stored import Stored, cells
-from rffm.errors import ArgumentError, NonFiniteError, check_seed, check_share
+from rffm.errors import ArgumentError, NonFiniteError, check_fraction, check_seed
 
 Mask = pd.Series | np.ndarray | Sequence[bool]  # True keeps a row
 BLOCK_ROWS = 4096
@@ -156,7 +156,7 @@ class Dataset:
 
         Rows from one recording, or its copies, stay together. Without a seed, NumPy's global generator gives one.
         """
-        check_share("frac", frac)
+        check_fraction("frac", frac)
         check_seed(seed)
         data, columns = self.select(self.positions(mask)), [on] if isinstance(on, str) else [] if on is None else [*on]
         generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)

@@ -6,7 +6,7 @@ from rffm.data.columns import MODULATION, SNR
 from rffm.data.converters import CLASSES, load_radioml
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.errors import ArgumentError, check_share, listed
+from rffm.errors import ArgumentError, check_fraction, listed
 
 
 def build_dataset(
@@ -22,8 +22,8 @@ def build_dataset(
     """
     if (name := str(dataset_name).upper()) not in CLASSES:
         raise ArgumentError(f"there is no data set named {dataset_name!r}. There are {listed(CLASSES)}")
-    check_share("test_pct", test_pct)
-    check_share("val_pct", val_pct)
+    check_fraction("test_pct", test_pct)
+    check_fraction("val_pct", val_pct)
     rest, test = load_radioml(name, path).split(test_pct, [MODULATION, SNR], seed=seed)
     training, validation = rest.split(val_pct, [MODULATION, SNR], seed=seed)
     return training, validation, test, Encoder(CLASSES[name], MODULATION)

@@ -18,7 +18,7 @@ OPTIMIZERS: dict[str, Callable[[Iterable[nn.Parameter], Config], torch.optim.Opt
 
 
 def build_step(task: nn.Module, config: Config, peers: Peers | None = None) -> Step:
-    """The configured optimizer and step, for a task that is already on its device."""
+    """Return the configured optimizer and step, for a task that is already on its device."""
     optimizer = registered(OPTIMIZERS, config.optimizer.name, "optimizer.name")(task.parameters(), config)
     runtime = Runtime.of(config, next(task.parameters()).device)
     plan = plan_memory(task, runtime, peers.size if peers else 1)

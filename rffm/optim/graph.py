@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rffm.batch import Batch
 from rffm.errors import RffmError, Stage
-from rffm.optim.buffers import Buffers
+from rffm.optim.adamw import Buffers
 from rffm.runtime import Runtime
 from rffm_kernels import adamw, squared_norms
 from rffm_kernels.torch_internals import tree_map_only
@@ -152,35 +152,21 @@ def update(buffers: Buffers, runtime: Runtime, total: Pass, weights: list[Check]
         if unused := [i for i, x in enumerate(buffers.parameters) if x.requires_grad and i not in total.reached]:
             settings = settings.index_fill(0, torch.tensor(unused, device=layout.device), 0)
         means, second_moments, steps = buffers.state
-        squares, finite = adamw(
-            buffers.weights,
-            buffers.gradients,
-            means,
-            second_moments,
-            steps,
-            layout.owners,
-            settings,
-            max_norm,
-            passed(),
-            backend,
-        )
-        checks += [
-            check_rows("gradients", buffers, squares),
-            check_rows("update", buffers, torch.where(finite, 0, torch.nan)),
-        ]
+        flat = buffers.weights, buffers.gradients, means, second_moments, steps
+        squares, finite = adamw(*flat, layout.owners, settings, max_norm, passed(), backend)
+        checks.append(check_rows("gradients", buffers, squares))
+        checks.append(check_rows("update", buffers, torch.where(finite, 0, torch.nan)))
     figures = torch.stack([x.double() for x in (enabled, total.loss, total.target_patches, squares.sum().sqrt())])
     values = torch.cat([figures, *(check.finite.double() for check in checks)])
     return Report(values, passed(), [(check.stage, check.names) for check in checks], total.reached)
 
 
 def check_rows(stage: Stage, buffers: Buffers, values: Tensor) -> Check:
-    """From a value for each row of a buffer, which is finite where the row is."""
+    """Return the check of each tensor, from a value for each row of a buffer that is finite where the row is."""
     return Check(stage, buffers.names, buffers.layout.per_tensor(values).isfinite())
 
 
 def _check(stage: Stage, tensors: Mapping[str, Tensor]) -> Check:
-    """A tensor's extremes are finite where all of it is, and take one pass to find."""
-    extremes = [
-        torch.stack(x.detach().aminmax()).double() if x.numel() else x.new_zeros(2).double() for x in tensors.values()
-    ]
-    return Check(stage, list(tensors), torch.stack(extremes).isfinite().all(1))
+    """Return the check of each tensor. Its extremes are finite where all of it is, and take one pass to find."""
+    extremes = [torch.stack(x.detach().aminmax()) if x.numel() else x.new_zeros(2) for x in tensors.values()]
+    return Check(stage, list(tensors), torch.stack([x.double() for x in extremes]).isfinite().all(1))

@@ -11,21 +11,9 @@ from torch import Tensor, nn
 
 from rffm.batch import Batch
 from rffm.errors import ConfigError, NonFiniteError, RffmError
-from rffm.optim.adamw import settings_of
-from rffm.optim.buffers import Buffers
-from rffm.optim.graph import (
-    Controls,
-    Pass,
-    Peers,
-    Report,
-    accumulate,
-    check_rows,
-    check_weights,
-    forward_backward,
-    full_step,
-    join_passes,
-    update,
-)
+from rffm.optim import graph
+from rffm.optim.adamw import Buffers, settings_of
+from rffm.optim.graph import Controls, Peers, Report
 from rffm.runtime import Runtime
 from rffm.transfers import Download, upload
 from rffm_kernels import BackendError, squared_norms
@@ -34,7 +22,11 @@ from rffm_kernels.backends import fingerprint
 from rffm_kernels.torch_internals import compile_error, dynamo_config, has_gradient_hooks, mark_stepped
 
 T = TypeVar("T")
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+TRACING = {
+    "trace_autograd_ops": True,
+    "skip_nnmodule_hook_guards": False,
+    "recompile_limit": 256,  # Dynamo counts the graphs of every Step in the process against one limit
+}
 
 
 class StepResult(NamedTuple):
@@ -55,9 +47,8 @@ class PendingStep:
         enabled, loss, target_patches, gradient_norm, *flags = self._values.result().tolist()
         if not enabled:
             raise RffmError("the step updated nothing, because an earlier one had failed")
-        for (stage, name), finite in zip(
-            ((x, name) for x, names in self._checked for name in names), flags, strict=True
-        ):
+        tensors = [(stage, name) for stage, names in self._checked for name in names]
+        for (stage, name), finite in zip(tensors, flags, strict=True):
             if not finite:
                 raise NonFiniteError(stage, name)
         if not target_patches:
@@ -138,36 +129,35 @@ class Step:
         )
 
     def _run(self, buffers: Buffers, parts: list[Batch], controls: Controls) -> Report:
-        def as_one_graph(wrap: Wrap) -> Report:
-            return wrap(full_step)(self.task, buffers, self.runtime, parts[0], controls)
-
-        def part_by_part(wrap: Wrap) -> Pass | None:
-            passes = (wrap(forward_backward)(self.task, buffers, self.runtime, part) for part in parts)
-            return accumulate(buffers, passes) if len(parts) > 1 else next(passes, None)
-
         if len(parts) == 1 and not self.peers:
-            return self._compiling(as_one_graph, buffers, parts)
-        total, weights = self._compiling(part_by_part, buffers, parts), check_weights(buffers, self.runtime)
+            return self._call(graph.full_step, buffers, parts[0], controls)
+        passes = (self._call(graph.forward_backward, buffers, part) for part in parts)
+        total = graph.accumulate(buffers, passes) if len(parts) > 1 else next(passes, None)
+        weights = graph.check_weights(buffers, self.runtime)
         if self.peers:
-            total, weights = join_passes(self.peers, buffers, total, weights)
+            total, weights = graph.join_passes(self.peers, buffers, total, weights)
         assert total  # only a rank may have no example
         # Never compiled, so that all ranks round alike. Its launches queue up while the device is still busy.
-        return update(buffers, self.runtime, total, weights, controls)
+        return graph.update(buffers, self.runtime, total, weights, controls)
 
-    def _compiling(self, run: Callable[[Wrap], T], buffers: Buffers, parts: list[Batch]) -> T:
-        if not self.runtime.compile or any(map(has_gradient_hooks, buffers.parameters)):  # a graph would skip them
-            return run(lambda function: function)
+    def _call(self, function: Callable[..., T], buffers: Buffers, batch: Batch, *more: Any) -> T:
+        """Call a function of graph.py, compiled if the runtime says so. Under `auto`, it falls back to eager."""
+        runtime, arguments = self.runtime, (self.task, buffers, self.runtime, batch, *more)
+        if not runtime.compile or any(map(has_gradient_hooks, buffers.parameters)):  # a graph would skip them
+            return function(*arguments)
         try:
-            return run(functools.partial(_compiled, on_gpu=self.runtime.device.type == "cuda"))
+            # The compiler's caches on disk cannot see a change to an op's backward formula.
+            with torch.compiler.config.patch(cache_key_tag=fingerprint()), dynamo_config(**TRACING):  # type: ignore[attr-defined]
+                return _graphs(function, runtime.device.type == "cuda")(*arguments)
         except compile_error() as error:  # raised before the graph runs, so nothing has changed
-            with torch.no_grad(), self.runtime.autocast():
-                self.task(parts[-1])  # a mistake of the caller's raises its own error here
+            with torch.no_grad(), runtime.autocast():
+                self.task(batch)  # a mistake of the caller's raises its own error here
             problem = f"the step does not compile ({type(error).__name__}: {str(error).strip().splitlines()[0]})"
-            if self.runtime.config.compile != "auto":
+            if runtime.config.compile != "auto":
                 raise ConfigError(f"compile: {problem}") from error
         logging.getLogger("rffm").warning("Running uncompiled, because %s", problem)
-        self.runtime = self.runtime._replace(compile=False)
-        return run(lambda function: function)
+        self.runtime = runtime._replace(compile=False)
+        return function(*arguments)
 
     def _unfused_update(self, buffers: Buffers, report: Report) -> Report:
         """Call the optimizer's own `.step()`, and return the report with the check of that update."""
@@ -176,32 +166,14 @@ class Step:
         self.optimizer.step()
         buffers.adopt(self.optimizer)
         squares = squared_norms(buffers.weights, self.runtime.config.backend)
-        stage, names, finite = check_rows("update", buffers, squares)
+        stage, names, finite = graph.check_rows("update", buffers, squares)
         checked = [*report.checked, (stage, names)]
         return Report(torch.cat([report.values, finite]), finite.all(), checked, report.reached)
 
 
-def _compiled(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
-    """Compile one graph, backward included, for each shape and token-count bucket. On a GPU each is a CUDA graph."""
-
-    def call(*arguments: Any) -> Any:
-        # The compiler's caches on disk cannot see a change to an op's backward formula.
-        tag = torch.compiler.config.patch(cache_key_tag=fingerprint())  # type: ignore[attr-defined]
-        with tag, dynamo_config(**_TRACING):
-            return _graphs(function, on_gpu)(*arguments)
-
-    return call
-
-
-_TRACING = {
-    "trace_autograd_ops": True,
-    "skip_nnmodule_hook_guards": False,
-    "recompile_limit": 256,  # Dynamo counts the graphs of every Step in the process against one limit
-}
-
-
 @functools.cache
-def _graphs(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
+def _graphs(function: Callable[..., T], on_gpu: bool) -> Callable[..., T]:
+    """Compile one graph, backward included, for each shape and token-count bucket. On a GPU each is a CUDA graph."""
     # Inductor would otherwise pick its reductions by timing, and a resumed run could round differently.
     options: dict[str, Any] = {"triton.cudagraphs": True, "deterministic": True} if on_gpu else {}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)

@@ -1,7 +1,5 @@
 """Rank 0's part of a run: it holds the folder, and writes checkpoints there while the steps go on."""
 
-import contextlib
-from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,12 +7,11 @@ from rffm.checkpoint import Checkpoint, checkpoint_path, checkpoints, read_store
 from rffm.config import TrainConfig
 from rffm.display import Display
 from rffm.errors import DamagedError, RffmError
-from rffm.files import locked, sync
-from rffm.pretrain.folder import set_aside, take_over
+from rffm.files import sync
+from rffm.pretrain.folder import set_aside
 from rffm.pretrain.identity import Data
-from rffm.pretrain.metrics import Metrics, wants_tensorboard
-from rffm.pretrain.trainer import Trainer, last_before_decay
-from rffm.pretrain.validation import Validation
+from rffm.pretrain.metrics import Metrics
+from rffm.pretrain.trainer import Trainer, Validation, last_before_decay
 from rffm_kernels.arena import trim_heap
 
 
@@ -32,26 +29,6 @@ class CheckpointManager:
         self._steps = set(map(step_of, checkpoints(run)))  # with one that may still be on its way
         self._inherited = set(self._steps)
         self._writing: Future[None] | None = None
-
-    @classmethod
-    def open(
-        cls,
-        run: Path,
-        trainer: Trainer,
-        data: Data,
-        allow: Collection[str],
-        display: Display,
-        cleanup: contextlib.ExitStack,
-    ) -> tuple["CheckpointManager", Checkpoint | None]:
-        """Lock the folder, and return the manager with the checkpoint to resume from."""
-        tensorboard = wants_tensorboard(trainer.config.train)
-        cleanup.enter_context(locked(run))
-        try:
-            start = take_over(run, trainer.config, data, allow)
-            metrics = Metrics(run, start.step if start else 0, tensorboard)
-        except OSError as error:
-            raise RffmError(f"{run} cannot be the run's folder: {error}") from error
-        return cleanup.enter_context(contextlib.closing(cls(run, trainer, data, metrics, display))), start
 
     def validation(self) -> Validation | None:
         """Return the validation of the step just done, if it has one on the present held-out windows."""
@@ -88,6 +65,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self.metrics.close()
         self._wait()
 
     def _best(self, *candidates: int) -> dict[int | None, int]:

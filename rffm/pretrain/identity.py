@@ -65,9 +65,7 @@ class Data(NamedTuple):
         """Return, as text, how the recordings differ from those files."""
         found = {"new": self.files.keys() - old.keys(), "missing": old.keys() - self.files.keys()}
         if not any(found.values()):  # a new or missing file may move the split, and with it the others' hashes
-            found = {
-                "changed, or split differently": {name for name, digest in old.items() if self.files[name] != digest}
-            }
+            found = {"changed, or split differently": {name for name in old if self.files[name] != old[name]}}
         lists = (f"{kind}: {listed(sorted(names), 3)}" for kind, names in found.items() if names)
         return "; ".join(lists) or "other recordings, or another order"
 

@@ -1,7 +1,6 @@
 """What a run measures of itself: its throughput, and the rows of `metrics.jsonl` with their copy for TensorBoard."""
 
 import importlib.util
-import io
 import json
 import os
 import time
@@ -42,9 +41,7 @@ class Meter:
 
     def __str__(self) -> str:
         units = {"tokens": "tokens", "samples": "samples", "flops": "FLOP"}
-        return "  ".join(
-            f"{_short(self._overall[key])} {unit}/s" for key, unit in units.items() if key in self._overall
-        )
+        return "  ".join(f"{_short(self._overall[key])} {units[key]}/s" for key in units if key in self._overall)
 
     def count(self, lap: bool) -> Row:
         """Count the step just read. A lap returns the rates since the last lap. All ranks call it together."""
@@ -52,9 +49,8 @@ class Meter:
         self._counts["samples"] += batch.valid_samples if batch else 0
         if isinstance(batch, PatchBatch):
             tokens = batch.valid_tokens
-            self._counts.update(
-                tokens=tokens, flops=tokens * (self._per_token + self._per_pair * tokens // len(batch) // 2)
-            )
+            flops_per_token = self._per_token + self._per_pair * tokens // len(batch) // 2
+            self._counts.update(tokens=tokens, flops=tokens * flops_per_token)
         first = done == self._first_step
         if not (lap or first or done % STEPS_BETWEEN_READINGS == 0):
             return {}
@@ -115,7 +111,8 @@ class Metrics:
 
     def __init__(self, run: Path, step: int, tensorboard: bool) -> None:
         self.path, self._first_step, kept = run / METRICS, step + 1, 0
-        self._events = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.rffm" if tensorboard else None
+        self._events = run / "tensorboard" if tensorboard else None
+        self._writer: Any = None  # made for the first row, so that a finished run is left alone
         self.validations: dict[int, Row] = {}
         for row, end in _rows(self.path):
             if row["step"] > step:
@@ -126,39 +123,22 @@ class Metrics:
             os.truncate(self.path, kept)
 
     def log(self, row: Row) -> None:
-        _append(self.path, f"{json.dumps(row)}\n".encode())
+        with writing(self.path), self.path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
         self._note(row)
         if self._events:
-            _append(self._events, _records(row, None if self._events.exists() else self._first_step))
+            from torch.utils.tensorboard import SummaryWriter
+
+            with writing(self._events):
+                self._writer = self._writer or SummaryWriter(self._events, purge_step=self._first_step)
+                for tag in row.keys() - {"step", "time", "validation_set"}:
+                    self._writer.add_scalar(tag, row[tag], row["step"])
+                self._writer.flush()  # or a kill would lose rows
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
 
     def _note(self, row: Row) -> None:
         if "validation_loss" in row:
             self.validations[row["step"]] = row
-
-
-def _records(row: Row, first_step: int | None) -> bytes:
-    """Without SummaryWriter, whose thread would hold rows back from a kill and hide a full disk."""
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
-    from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
-
-    values = [
-        {"tag": tag, "simple_value": x} for tag, x in row.items() if tag not in ("step", "time", "validation_set")
-    ]
-    events = [Event(step=row["step"], summary={"value": values})]
-    if first_step:  # a new file, as under `purge_step`: TensorBoard forgets what earlier ones have from that step on
-        events[:0] = (
-            Event(file_version="brain.Event:2"),
-            Event(step=first_step, session_log={"status": SessionLog.START}),
-        )
-    writer = RecordWriter(records := io.BytesIO())
-    for event in events:
-        event.wall_time = time.time()
-        writer.write(event.SerializeToString())
-    return records.getvalue()
-
-
-def _append(path: Path, data: bytes) -> None:
-    with writing(path):
-        path.parent.mkdir(exist_ok=True)
-        with path.open("ab") as file:
-            file.write(data)

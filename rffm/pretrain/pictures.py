@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 
 from rffm.checkpoint import checkpoints, load_task, open_checkpoint
 from rffm.data import open_data
@@ -17,9 +17,6 @@ from rffm.pretrain.identity import Data
 from rffm.pretrain.metrics import METRICS, read_metrics
 from rffm.recordings import short_names
 from rffm.report.curves import curves_of, draw_curves, draw_predictions, draw_runs
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 DRAWN_FROM, SHOWN, SHOWN_SAMPLES = 16, 4, 128
 
@@ -41,8 +38,8 @@ def _curves(run: Path) -> dict[str, np.ndarray]:
 
 
 @torch.no_grad()
-def _predictions(run: Path, data: Sequence[str | Path]) -> "Figure | None":
-    """Windows from the best predicted to the worst, so that the picture does not flatter."""
+def _predictions(run: Path, data: Sequence[str | Path]) -> Figure | None:
+    """Draw windows from the best predicted to the worst, so that the picture does not flatter."""
     checkpoint = open_checkpoint(run)
     if not isinstance(task := load_task(checkpoint, device="cpu"), NextPatchPredictionTask):
         return None
@@ -69,7 +66,7 @@ def _predictions(run: Path, data: Sequence[str | Path]) -> "Figure | None":
     return draw_predictions(true.numpy(), predicted.numpy(), labels, title)
 
 
-def _save(figure: "Figure", path: Path) -> Path:
+def _save(figure: Figure, path: Path) -> Path:
     with atomically(path) as partial:
         figure.savefig(partial, format="png", dpi=120)
     return path

@@ -12,19 +12,20 @@ from rffm.checkpoint import checkpoint_path, locate
 from rffm.config import Config
 from rffm.data import open_data, with_paths
 from rffm.display import Display
-from rffm.errors import ConfigError, Interrupted, LostRankError, NonFiniteError, RecordingError
+from rffm.errors import ConfigError, Interrupted, LostRankError, NonFiniteError, RecordingError, RffmError
+from rffm.files import locked
 from rffm.objectives import Task
 from rffm.pretrain.checkpoints import CheckpointManager, saves_at
 from rffm.pretrain.failure import leave_artifact
-from rffm.pretrain.folder import history, refuse_if_live
+from rffm.pretrain.folder import history, refuse_if_live, take_over
 from rffm.pretrain.identity import Data, refuse_unlike_ranks
-from rffm.pretrain.metrics import Meter
+from rffm.pretrain.metrics import Meter, Metrics, wants_tensorboard
 from rffm.pretrain.ranks import join_ranks
-from rffm.pretrain.trainer import Source, Trainer
-from rffm.pretrain.validation import Validation, Validator
+from rffm.pretrain.trainer import Source, Trainer, Validation, Validator
 from rffm.runtime import out_of_memory_named
 
 LESS_MEMORY = "lower train.micro_batch_tokens or data.batch_size, set model.recompute, or take a smaller model"
+NO_VALIDATION = "none: data.validation_share is 0, or there is too little data to hold any out"
 
 
 class Outcome(NamedTuple):
@@ -60,9 +61,7 @@ def pretrain(
         header = {
             "model": f"{config.model.name}, {sum(x.numel() for x in trainer.task.parameters()):,} parameters",
             "training": training.source,
-            "validation": held_out.source
-            if held_out
-            else "none: its share is 0, or there is too little data to hold any out",
+            "validation": held_out.source if held_out else NO_VALIDATION,
         }
         header |= {"from": config.train.start_from} if config.train.start_from else {}
         run = Run(trainer, training, identity, path, quiet, held_out and Validator(trainer, training, held_out))
@@ -113,9 +112,8 @@ class Run:
                     self._loop()
             except (Exception, Interrupted) as error:
                 self._read(self.trainer.submitted, None)  # if a queued step has failed, that came first
-                if self.checkpoints and isinstance(
-                    error, Interrupted | RecordingError | LostRankError
-                ):  # between updates
+                between_updates = isinstance(error, Interrupted | RecordingError | LostRankError)
+                if self.checkpoints and between_updates:
                     self.checkpoints.save_now()
                 if isinstance(error, Interrupted):
                     name = signal.Signals(error.args[0] - 128).name
@@ -129,15 +127,18 @@ class Run:
         trainer, start = self.trainer, None
         refuse_unlike_ranks(self.ranks, trainer.step.runtime, self.data)
         if self.path and self.ranks.rank == 0:
-            self.checkpoints, start = CheckpointManager.open(
-                self.path, trainer, self.data, allow, self.display, cleanup
-            )
+            tensorboard = wants_tensorboard(self.train)
+            cleanup.enter_context(locked(self.path))
+            try:
+                start = take_over(self.path, trainer.config, self.data, allow)
+                metrics = Metrics(self.path, start.step if start else 0, tensorboard)
+            except OSError as error:
+                raise RffmError(f"{self.path} cannot be the run's folder: {error}") from error
+            self.checkpoints = CheckpointManager(self.path, trainer, self.data, metrics, self.display)
+            cleanup.callback(self.checkpoints.close)
         trainer.start_from(start)
-        lines = {
-            **header,
-            **trainer.step.runtime.describe(),
-            **({"ranks": self.ranks.size} if self.ranks.size > 1 else {}),
-        }
+        ranks = {"ranks": self.ranks.size} if self.ranks.size > 1 else {}
+        lines = {**header, **trainer.step.runtime.describe(), **ranks}
         self.display.say("\n".join(f"{name:<11} {text}" for name, text in lines.items()))
         if self.path and (done := trainer.done):
             verb = "the run is already finished:" if done == self.train.steps else "resuming from"

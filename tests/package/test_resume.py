@@ -23,7 +23,8 @@ from rffm import checkpoint
 from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint, read_stored, step_of, write_stored
 from rffm.errors import DamagedError, Interrupted
 from rffm.files import PARTIAL
-from rffm.pretrain import pretrain, validation
+from rffm.pretrain import pretrain
+from rffm.pretrain.trainer import Validation, Validator
 from rffm.report.curves import curves_of
 from tests.package.runs import PATIENCE, Trap, assert_same_end, before_step, rows, short, write_recordings
 
@@ -118,9 +119,9 @@ def test_a_run_may_end_sooner_but_not_in_its_past(tmp_path, unbroken):
 
 def test_the_last_few_the_best_and_the_one_before_the_decay_are_kept(tmp_path, monkeypatch):
     def validate(self):
-        return validation.Validation(abs(self._trainer.done - 5.0))
+        return Validation(abs(self._trainer.done - 5.0))
 
-    monkeypatch.setattr(validation.Validator, "__call__", validate)
+    monkeypatch.setattr(Validator, "__call__", validate)
     config = short(train__steps=20, train__decay_share=0.5, train__keep_checkpoints=2)
     stop(config, tmp_path, at=7)
     assert pretrain(config, tmp_path, quiet=True).best == checkpoint_path(tmp_path, 5)
@@ -129,9 +130,7 @@ def test_the_last_few_the_best_and_the_one_before_the_decay_are_kept(tmp_path, m
 
 def test_losses_on_other_validation_windows_do_not_decide_the_best(tmp_path, monkeypatch):
     losses = {5: 0.1, 10: 0.5, 15: 0.4, 20: 0.6}
-    monkeypatch.setattr(
-        validation.Validator, "__call__", lambda self: validation.Validation(losses[self._trainer.done])
-    )
+    monkeypatch.setattr(Validator, "__call__", lambda self: Validation(losses[self._trainer.done]))
     settings = {"train__steps": 20, "train__decay_share": 0, "train__keep_checkpoints": 1}
     stop(short(**settings), tmp_path, at=7)
     outcome = pretrain(short(**settings, train__validation_batches=2), tmp_path, quiet=True)
@@ -339,7 +338,7 @@ def test_a_recording_that_fails_stops_the_run_with_a_checkpoint(tmp_path, monkey
 
 def test_a_validation_that_failed_is_made_up_for(tmp_path, monkeypatch, unbroken):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(validation.Validator, "__call__", lambda self: 1 / 0)
+        patch.setattr(Validator, "__call__", lambda self: 1 / 0)
         pretrain(short(), tmp_path, quiet=True)
     assert steps(tmp_path) == [3, 5]
     pretrain(short(), tmp_path, quiet=True)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from scipy import ndimage, signal, special, stats
 from typer.testing import CliRunner
 
-from rffm.cli.synth import synth
+from rffm.cli import synth
 from rffm.config.impairments import CHANNEL, Impairments
 from rffm.data import generate_dataset
 from rffm.data.sources import _compiles

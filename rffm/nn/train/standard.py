@@ -12,7 +12,7 @@ from torch.optim import Adam, Optimizer
 from rffm.config.schema import Machine
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.errors import ArgumentError, NonFiniteError, check_count, check_seed, check_share
+from rffm.errors import ArgumentError, NonFiniteError, check_count, check_fraction, check_seed
 from rffm.nn.eval.evaluation import check_fit, evaluate
 from rffm.nn.model import Model
 from rffm.nn.train.base import TrainingStrategy
@@ -44,7 +44,7 @@ class StandardTrainingStrategy(TrainingStrategy):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        check_share("lr", lr)
+        check_fraction("lr", lr)
         check_seed(seed)
         for name, value in ("max_epochs", max_epochs), ("patience", patience), ("batch_size", batch_size):
             check_count(name, value)
