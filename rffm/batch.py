@@ -89,7 +89,7 @@ class PatchBatch:
         return [self._derive(rows, operator.itemgetter(rows)) for rows in parts] if len(parts) > 1 else [self]
 
     def _derive(self, rows: slice, convert: Callable[[Tensor], Tensor]) -> "PatchBatch":
-        """Some of the examples, without counting them again."""
+        """Return some of the examples, without counting them again."""
         self._count()
         derived = copy.copy(self)
         for name in TENSORS:
@@ -108,7 +108,7 @@ class PatchBatch:
         self._capacity = min(positions, max(1, math.ceil(sum(lengths) / stride)) * stride)
 
     def _masks(self) -> list[tuple[int, int]]:
-        """Changes when a mask is replaced or edited in place."""
+        """Return a value that changes when a mask is replaced or edited in place."""
         return [(id(x), version_of(x)) for x in (self.metadata_mask, self.element_mask)]
 
     def _check(self) -> None:

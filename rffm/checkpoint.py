@@ -110,7 +110,7 @@ class Checkpoint(NamedTuple):
     def of(
         cls, step: int, task: nn.Module, optimizer: torch.optim.Optimizer, config: Config, **more: Any
     ) -> "Checkpoint":
-        """A copy on the CPU, which later steps leave alone."""
+        """Return a copy on the CPU, which later steps leave alone."""
         tensors = {f"task.{name}": tensor for name, tensor in task.state_dict().items()}
 
         def set_aside(tensor: Tensor) -> dict[str, str]:
@@ -164,7 +164,7 @@ class Checkpoint(NamedTuple):
                 own.copy_(stored)
 
     def optimizer_state(self) -> dict[str, Any]:
-        """With the checkpoint's own tensors, which may be mapped from its file."""
+        """Return the optimizer's state_dict. Its tensors are the checkpoint's own, and may be mapped from its file."""
 
         def put_back(entry: dict[str, Any]) -> Any:
             return self.tensors[entry["tensor"]] if entry.keys() == {"tensor"} else entry
@@ -182,7 +182,7 @@ def step_of(path: Path) -> int:
 
 
 def checkpoints(run: Path) -> list[Path]:
-    """A run's checkpoints, oldest first."""
+    """Return a run's checkpoints, oldest first."""
     found = (run / "checkpoints").glob("step-*.safetensors")
     return sorted((path for path in found if re.fullmatch(r"step-\d+", path.stem)), key=step_of)
 
@@ -207,7 +207,7 @@ def locate(path: str | Path) -> Path:
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
-    """A checkpoint, or the newest intact one in a run's folder. Its `.config` has the run's settings."""
+    """Return a checkpoint, or the newest intact one in a run's folder. Its `.config` has the run's settings."""
     if not (path := locate(path)).is_dir():
         return Checkpoint.read(path)
     paths = checkpoints(path) or (checkpoints(path.parent) if path.name == "checkpoints" else [])
@@ -217,12 +217,12 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
 
 
 def load_pretrained(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> CausalPatchModel:
-    """The model, in eval mode, from a checkpoint or from the newest intact one in a run's folder."""
+    """Return the model, in eval mode, from a checkpoint or from the newest intact one in a run's folder."""
     return _load(build_model, "task.model.", path, device, backend)
 
 
 def load_task(path: str | Path | Checkpoint, device: str = "auto", backend: str = "auto") -> Task:
-    """The same with its objective, which holds the prediction head and must be registered."""
+    """Return the model with its objective, which holds the prediction head and must be registered."""
     return _load(build_task, "task.", path, device, backend)
 
 

@@ -1,6 +1,7 @@
 """Batches by step number. Example j of step k depends only on the seed, k and j, so no reader has any state."""
 
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,19 +18,22 @@ from rffm.batch import PREFIX_LENGTH, PatchBatch
 from rffm.config import Config, DataConfig, SourceConfig
 from rffm.config.loading import anchored
 from rffm.config.schema import Description
-from rffm.data.corpus import NOTHING_TO_LEARN, open_corpus
+from rffm.data.contents import is_constant
 from rffm.data.prepare import scaled_batch
 from rffm.data.segments import Segments
 from rffm.data.sources import DRAWS, Generated, Recorded, Windows, seeds_of, view_seeds
 from rffm.data.split import split_segments
 from rffm.errors import ConfigError, RecordingError, RffmError, listed
-from rffm.recordings import Recording
+from rffm.recordings import Recording, RecordingWarning
+from rffm.recordings.finding import Survey, survey
 from rffm.transfers import upload
 from rffm_kernels import dc_offset
 
 CPU = torch.device("cpu")
 READS_AHEAD = 2
 SAMPLES_AT_ONCE, MOST_STEPS_AT_ONCE = 1 << 19, 16  # for a small batch, most of the time is the ops' fixed cost
+MOST_SCANNED_SAMPLES, SCAN_BLOCK = 1 << 28, 1 << 18  # of float files, for NaN
+NOTHING_TO_LEARN = "there is nothing to learn from"
 
 
 @dataclass(frozen=True)
@@ -39,22 +43,22 @@ class Batches:
     training: bool
 
     def at(self, step: int, device: torch.device | str = CPU, examples: slice = slice(None)) -> PatchBatch:
-        """The batch of a step. A rank takes only its own `examples` of it, and reads no others."""
+        """Return the batch of a step. A rank takes only its own `examples` of it, and reads no others."""
         device = torch.device(device)
         return self._finish(*self._fetch([step], device, examples), device)
 
     def over(
         self, steps: Iterable[int], device: torch.device | str = CPU, examples: slice = slice(None)
     ) -> Generator[PatchBatch, None, None]:
-        """The same for many steps, while a thread reads ahead. Small batches are made several steps at a time."""
+        """Yield the batches of many steps, while a thread reads ahead. Small ones are made several steps at a time."""
         pending: deque[tuple[list[int], Future[tuple[Windows, Tensor]]]] = deque()
         device, samples = torch.device(device), self.config.data.batch_size * self.source.size
         together = max(1, min(MOST_STEPS_AT_ONCE, SAMPLES_AT_ONCE // samples))
 
         def finish() -> Iterator[PatchBatch]:
             wanted, fetched = pending.popleft()
-            whole = self._finish(*fetched.result(), device)
-            parts = whole.split(whole.patches.shape[0] // together * (PREFIX_LENGTH + whole.patches.shape[1]))
+            joined = self._finish(*fetched.result(), device)
+            parts = joined.split(len(joined) // together * (PREFIX_LENGTH + joined.patches.shape[1]))
             return (parts[step % together] for step in wanted)
 
         with ThreadPoolExecutor(1) as reader:
@@ -67,7 +71,7 @@ class Batches:
                 yield from finish()
 
     def origins(self, step: int) -> list[dict[str, Any]]:
-        """For each row of a step's batch, its example's file and first sample, or the seed that generates it."""
+        """Return for each row of a step's batch its file and first sample, or the seed that generates it."""
         return self.source.origins(self._draws(step)[:, -DRAWS:].repeat(self.config.views, 0))
 
     def _draws(self, step: int) -> np.ndarray:
@@ -107,28 +111,26 @@ class Batches:
 
 
 def with_paths(config: Config, paths: Sequence[str | Path]) -> Config:
-    """The settings with `paths`, if there are any, as `data.paths`."""
+    """Return the settings with `paths`, if there are any, as `data.paths`."""
     return config.with_data(paths=tuple(anchored(str(path), Path.cwd()) for path in paths)) if paths else config
 
 
 def open_data(paths: Sequence[str | Path], config: Config) -> tuple[Batches, Batches | None]:
-    """Training batches from `paths` (or else `data.paths`) and `data.sources`, and validation batches.
+    """Return training batches from `paths` (or else `data.paths`) and `data.sources`, and validation batches.
 
     With no data, signals are generated. The second is None where nothing can be held out.
     """
     data = with_paths(config, paths).data
     recorded = bool(data.paths or data.sources)
+    use = "generated signals; data.augment impairs recordings" if recorded else "recordings, and none were given"
     for key in ("modulations", "channel") if recorded else Description.model_fields:
         if getattr(data, key) != getattr(DataConfig(), key):
-            use = (
-                "generated signals; data.augment impairs recordings" if recorded else "recordings, and none were given"
-            )
             raise ConfigError(f"data.{key} is for {use}")
     if not recorded:
         source = Generated(config)
         return Batches(source, config, training=True), Batches(source, config, False) if data.validation_share else None
 
-    return _split(open_corpus(data), config)
+    return _split(_open_corpus(data), config)
 
 
 def _split(corpus: dict[Recording, SourceConfig], config: Config) -> tuple[Batches, Batches | None]:
@@ -138,15 +140,60 @@ def _split(corpus: dict[Recording, SourceConfig], config: Config) -> tuple[Batch
         return segments[segments.length > patch_size]
 
     if not (segments := with_targets(Segments.of([*corpus]))):
-        raise RecordingError(
-            f"no recording is longer than one patch of {patch_size} samples: there is nothing to predict"
-        )
+        problem = f"no recording is longer than one patch of {patch_size} samples"
+        raise RecordingError(f"{problem}: there is nothing to predict")
     sources = segments.each(lambda recording: numbers.setdefault(corpus[recording], len(numbers)))
     kept, held_out, method = split_segments(segments, sources, config)
     config = config.with_data(split=method)
     training, validation = (Recorded(x, corpus, config) if x else None for x in map(with_targets, (kept, held_out)))
     if not training:
-        raise RecordingError(
-            f"{NOTHING_TO_LEARN}: every window drawn is constant or not finite, in {listed(corpus, 5)}"
-        )
+        problem = f"every window drawn is constant or not finite, in {listed(corpus, 5)}"
+        raise RecordingError(f"{NOTHING_TO_LEARN}: {problem}")
     return Batches(training, config, training=True), Batches(validation, config, False) if validation else None
+
+
+def _open_corpus(config: DataConfig) -> dict[Recording, SourceConfig]:
+    """Return the recordings of each source, and then of `data.paths`, with their source. Lists all problems at once."""
+    force = None if config.replace_metadata else False
+    searches = [
+        (source, survey(source.path, source.datatype or config.datatype, force=None if source.datatype else False))
+        for source in config.sources
+    ]
+    if config.paths:
+        taken = [x.path for _, found in searches for x in found.recordings]
+        rest = survey(config.paths, config.datatype, force=False if searches else force, skip=taken)
+        searches.append((SourceConfig(path="."), rest))
+    sources = {x: source for source, found in searches for x in found.recordings}
+    general = survey(sources, None, config.sample_rate, config.center_frequency, config.bandwidth, force=force)
+
+    owners: dict[object, SourceConfig] = {}
+    problems = [problem for _, found in searches for problem in found.problems]
+    for x, source in sources.items():
+        if (owner := owners.setdefault(x.group, source)) is not source:
+            problems.append(f"data.sources: {x.path} is in both {owner.path} and {source.path}")
+    notes = [note for _, found in searches for note in found.notes]
+    recordings = Survey(general.recordings, [*problems, *_non_finite(sources)], [*notes, *general.notes]).check()
+    constant = dict.fromkeys(filter(is_constant, recordings) if config.skip != "nothing" else ())
+    if len(constant) == len(recordings):
+        advice = "Check the receiver, its gain and the datatype"
+        raise RecordingError(f"{NOTHING_TO_LEARN}: every recording is constant: {listed(constant, 5)}. {advice}")
+    if constant:
+        warnings.warn(f"these recordings are constant, and left out: {listed(constant, 5)}", RecordingWarning, 3)
+    return {
+        x.with_metadata(source.sample_rate, source.center_frequency, source.bandwidth): source
+        for x, source in zip(recordings, sources.values(), strict=True)
+        if x not in constant
+    }
+
+
+def _non_finite(recordings: Iterable[Recording]) -> Iterator[str]:
+    """Read through the float files, smallest first, for as long as that is quick."""
+    budget = MOST_SCANNED_SAMPLES
+    for recording in sorted((x for x in recordings if x.datatype.component.kind == "f"), key=len):
+        if (budget := budget - len(recording)) < 0:
+            return
+        try:
+            for start in range(0, len(recording), SCAN_BLOCK):
+                recording.read(start, min(SCAN_BLOCK, len(recording) - start))
+        except RecordingError as error:
+            yield str(error)

@@ -18,7 +18,7 @@ ORIGIN = [RECORDING, CLIP, OFFSET] = ["Recording", "Clip", "Offset"]
 
 
 def column_of(df: pd.DataFrame, name: Hashable) -> pd.Series:
-    """A column of metadata, with lists and arrays as tuples, so that its values can be counted."""
+    """Return a column of metadata, with lists and arrays as tuples, so that its values can be counted."""
     if not isinstance(name, Hashable) or name not in df.columns or name in RAILS:
         others = [column for column in df.columns if column not in RAILS]
         raise ArgumentError(f"the data has no column {name!r} of metadata. It has {listed(others) or 'none'}")
@@ -53,7 +53,7 @@ def check_names(names: Iterable[str]) -> None:
 
 
 def by_position(name: str, values: Any, count: int) -> Any:
-    """Values for a new column. pandas would match a Series by its index, and refuse an array of shape (N, 1)."""
+    """Return values for a new column. pandas would match a Series by its index, and refuse an array (N, 1)."""
     if isinstance(values, pd.Series):
         values = values.array
     elif isinstance(values, np.ndarray | Tensor) and (values := np.asarray(values)).ndim > 1:

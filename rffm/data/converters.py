@@ -18,7 +18,7 @@ CLASSES = {
 
 
 def load_radioml(name: str, path: str | Path | None) -> Dataset:
-    """`name` is a key of CLASSES. 2016 is read into memory, and 2018 stays in its file."""
+    """Return the data set, whose `name` is a key of CLASSES. 2016 is read into memory, and 2018 stays in its file."""
     if path is None:
         raise ArgumentError(
             f"rffm downloads nothing: give the path of your copy of {name}, or use generate_dataset for similar signals"

@@ -96,16 +96,14 @@ class Dataset:
             return NotImplemented
         if self.columns != other.columns or not self._df.index.equals(other.df.index):
             return False
-        mine, theirs = (
-            [column_of(df, name).astype(object) for name in df.columns.drop(RAILS)] for df in (self._df, other.df)
-        )
+        for name in self._df.columns.drop(RAILS):
+            if not column_of(self._df, name).astype(object).equals(column_of(other.df, name).astype(object)):
+                return False
         pairs = ((self._samples(block), other._samples(block)) for block in self._blocks())
-        return all(a.equals(b) for a, b in zip(mine, theirs, strict=True)) and all(
-            a.shape == b.shape and (np.array_equal(a, b) or np.allclose(a, b, equal_nan=True)) for a, b in pairs
-        )
+        return all(a.shape == b.shape and np.allclose(a, b, equal_nan=True) for a, b in pairs)
 
     def __add__(self, other: "Dataset") -> "Dataset":
-        """The rows of both, with the columns that both have. Where rows came from is kept, for the sake of splits."""
+        """Return the rows of both, with the columns that both have. Their origins are kept, for splitting."""
         if not isinstance(other, Dataset):
             return NotImplemented
         if len(self) and len(other) and self.input_samples != other.input_samples:
@@ -115,7 +113,7 @@ class Dataset:
         return Dataset(pd.concat(df.loc[:, df.columns.isin(kept)] for df in frames), other._notes | self._notes)
 
     def positions(self, mask: Mask | None = None) -> np.ndarray:
-        """Of the rows where `mask` is True. A Series is matched by its index, and anything else by position."""
+        """Return the positions where `mask` is True. A Series is matched by its index, and all else by position."""
         if not len(self):
             raise ArgumentError("the dataset has no examples")
         if mask is None:
@@ -126,15 +124,14 @@ class Dataset:
             mask = mask.reindex(self._df.index)
         keep = np.asarray(mask.fillna(False) if isinstance(mask, pd.Series) and mask.dtype == "boolean" else mask)
         if keep.shape != (len(self),) or pd.api.types.infer_dtype(keep) != "boolean":
-            raise ArgumentError(
-                f"a mask needs True or False for each of {len(self):,} rows, not {keep.dtype} {keep.shape}"
-            )
+            found = f"{keep.dtype} {keep.shape}"
+            raise ArgumentError(f"a mask needs True or False for each of {len(self):,} rows, not {found}")
         if not keep.any():
             raise ArgumentError("the mask selects no examples. True keeps a row")
         return np.flatnonzero(keep)
 
     def select(self, rows: Mask | Sequence[int] | None) -> "Dataset":
-        """The rows of a mask, or those at the given positions, with their index labels."""
+        """Return the rows of a mask, or those at the given positions, with their index labels."""
         if rows is None:
             return self
         if not (picked := np.asarray(rows)).size:
@@ -152,7 +149,7 @@ class Dataset:
         mask: Mask | None = None,
         seed: int | None = None,
     ) -> tuple["Dataset", "Dataset"]:
-        """Two shuffled sets, of which the second has `frac` of each combination of values in the columns `on`.
+        """Return two shuffled sets, of which the second has `frac` of each combination of values in the columns `on`.
 
         Rows from one recording, or its copies, stay together. Without a seed, NumPy's global generator gives one.
         """
@@ -171,7 +168,7 @@ class Dataset:
         return data.select(generator.permutation(rest)), data.select(generator.permutation(part))
 
     def signals(self, rows: np.ndarray | Tensor | Sequence[int] | slice) -> Tensor:
-        """The examples at these positions: (n, 1, 2, T) float32, all finite."""
+        """Return the examples at these positions: (n, 1, 2, T) float32, all finite."""
         rows = rows if isinstance(rows, slice) else np.asarray(rows)
         with np.errstate(over="ignore"):
             x = self._samples(rows).astype(np.float32, copy=False)
@@ -180,22 +177,22 @@ class Dataset:
         return torch.from_numpy(x).unsqueeze(1)
 
     def labels(self, le: Encoder) -> np.ndarray:
-        """Each row's class index: (N,) int64."""
+        """Return each row's class index: (N,) int64."""
         codes, values = pd.factorize(column_of(self._df, le.label_name), use_na_sentinel=False)
         return np.array(le.encode(values), np.int64)[codes]
 
     def as_numpy(self, le: Encoder, mask: Mask | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Samples (N, 1, 2, T) of the type that they have in the frame, and class indices (N, 1)."""
+        """Return samples (N, 1, 2, T) in the dtype that they have in the frame, and class indices (N, 1)."""
         data = self.select(self.positions(mask))
         return data._samples(slice(None))[:, None], data.labels(le)[:, None]
 
     def as_torch(self, le: Encoder, mask: Mask | None = None) -> TensorDataset:
-        """Samples (N, 1, 2, T) as float32, and class indices (N,), all in memory."""
+        """Return samples (N, 1, 2, T) as float32, and class indices (N,), all in memory."""
         data = self.select(self.positions(mask))
         return TensorDataset(data.signals(slice(None)), torch.from_numpy(data.labels(le)))
 
     def in_memory(self) -> "Dataset":
-        """A copy that holds its own samples, which can then be edited in place."""
+        """Return a copy that holds its own samples, which can then be edited in place."""
         blocks = [self._samples(block) for block in self._blocks()]
         rails = {rail: np.concatenate([cells(x[:, i]) for x in blocks]) for i, rail in enumerate(RAILS) if blocks}
         return Dataset(self._df.assign(**rails), self._notes)
@@ -213,7 +210,7 @@ class Dataset:
         return [slice(first, first + BLOCK_ROWS) for first in range(0, len(self), BLOCK_ROWS)]
 
     def _samples(self, rows: Any) -> np.ndarray:
-        """(n, 2, T), contiguous, and never a view of the frame's."""
+        """Return (n, 2, T), contiguous, and never a view of the frame's."""
         i, q = (self._df[rail].array[rows] for rail in RAILS)
         if isinstance(i, Stored) and i.pairs_with(q):
             return i.windows()

@@ -16,7 +16,7 @@ def build_dataset(
     path: str | Path | None = None,
     seed: int | None = 0,
 ) -> tuple[Dataset, Dataset, Dataset, Encoder]:
-    """Training, validation and test sets that share no example, and their encoder.
+    """Return training, validation and test sets that share no example, and their encoder.
 
     Of each modulation at each SNR, `test_pct` is for testing, and `val_pct` of the others for validation.
     """

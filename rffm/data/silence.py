@@ -68,9 +68,8 @@ class Silence:
             positions = scrambled(draws[pending, None], count + np.arange(count))
             candidates = self._segments[owners].windows(self._size, positions.ravel())
             low = candidates.start + (self._size - probe) // 2
-            loud = (_powers(_samples(candidates.clipped(low, low + probe))) > self._threshold[owners]).reshape(
-                -1, count
-            )
+            powers = _powers(_samples(candidates.clipped(low, low + probe)))
+            loud = (powers > self._threshold[owners]).reshape(-1, count)
             found = loud.any(1)
             start[pending[found]] = candidates.start.reshape(-1, count)[found, loud.argmax(1)[found]]
             pending = pending[~found]
@@ -111,10 +110,8 @@ def _pulses(segment: Segments) -> np.ndarray:
     """Return the start and end of each pulse that the detector finds, less any overlap with those before it."""
     from rffm.dsp import detect  # SciPy is slow to import, and a corpus of clips never needs it
 
-    ((recording, first, length),) = segment
-    blocks = (
-        _samples(segment.clipped(at, at + BLOCK_SAMPLES))[0] for at in range(first, first + length, BLOCK_SAMPLES)
-    )
+    ((recording, first, _),), end = segment, int(segment.end[0])
+    blocks = (_samples(segment.clipped(at, at + BLOCK_SAMPLES))[0] for at in range(first, end, BLOCK_SAMPLES))
     found = detect((np.nan_to_num(block, posinf=0, neginf=0) for block in blocks), recording.sample_rate)
     pulses = np.concatenate([NO_PULSES[:, 1:], *(transmission.pulses for transmission in found)])
     starts, ends = pulses[pulses[:, 0].argsort()].T

@@ -97,7 +97,7 @@ class Recorded:
     def contents(self) -> list[tuple[str, str]]:
         """Return each recording's name, and a hash of what windows get from it, which does not depend on its path.
 
-        The recordings share HASHED_SAMPLES. Of one that is longer than its share, a few even stretches count.
+        The recordings share HASHED_SAMPLES. Of one that is longer than its part, a few even stretches count.
         """
         digests = {x: hashlib.sha256(x.datatype.name.encode()) for x in self._recordings}
         runs = zip(self.segments[self._firsts], self._firsts, self._counts, self._metadata, strict=True)
@@ -153,9 +153,8 @@ class Recorded:
         """Return a mask of the windows to draw again, and warn once for each recording and cause."""
         constant = broken = np.zeros(len(windows), bool)
         if self._skip != "nothing":
-            places = np.arange(len(windows))[:, None] * self.size + (windows.length[:, None] * COMPARED).astype(
-                np.int64
-            )
+            offsets = (windows.length[:, None] * COMPARED).astype(np.int64)
+            places = np.arange(len(windows))[:, None] * self.size + offsets
             values = samples.view(f"u{2 * samples.itemsize}").take(places)
             constant = (values == values[:, :1]).all(1)
         if self._dtype.kind == "f":
@@ -182,7 +181,7 @@ def _metadata(recording: Recording, sample: int) -> tuple[float | None, ...]:
 
 
 class _Bandwidths:
-    """Those that a recording's annotations give."""
+    """The bandwidths that a recording's annotations give."""
 
     def __init__(self, recording: Recording) -> None:
         self.rows = sorted(
@@ -220,9 +219,8 @@ class Generated:
         return [{"seed": seed, "samples": self.size} for seed in seeds_of(draws[:, 0]).tolist()]
 
     def fetch(self, draws: np.ndarray, pinned: bool = False) -> Windows:
-        return Windows(
-            seeds_of(draws[:, 0]), np.full(len(draws), self.size), np.full((len(draws), PREFIX_LENGTH), np.nan)
-        )
+        metadata = np.full((len(draws), PREFIX_LENGTH), np.nan)
+        return Windows(seeds_of(draws[:, 0]), np.full(len(draws), self.size), metadata)
 
     def pairs(self, windows: Windows, device: torch.device) -> Tensor:
         """Generate the samples on the device. On a GPU they are compiled if the step is, to save launches."""

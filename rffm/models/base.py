@@ -36,18 +36,17 @@ class CausalPatchModel(nn.Module):
     def prepare(
         self, samples: Tensor | ArrayLike, lengths: ArrayLike | None = None, metadata: ArrayLike | None = None
     ) -> PatchBatch:
-        """`prepare_batch`, as this model was trained and on its device."""
+        """Return `prepare_batch` of the samples, with this model's training settings and on its device."""
         samples = upload(as_tensor(samples), next(self.parameters()).device)
-        return prepare_batch(
-            samples, self.patch_size, lengths, metadata, self.remove_carrier, self.backend, self.remove_dc
-        )
+        settings = self.remove_carrier, self.backend, self.remove_dc
+        return prepare_batch(samples, self.patch_size, lengths, metadata, *settings)
 
     def tokens(self, metadata: Tensor, patches: Tensor) -> Tensor:
         """(B, 3) log-scaled metadata and (B, N, 2P) patches, both zero where masked, to (B, 3 + N, D)."""
         raise NotImplementedError
 
     def contextualize(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
-        """Tokens to hidden states, zero where `mask` is false. `capacity` is the batch's."""
+        """Return hidden states, zero where `mask` is false. `capacity` is the batch's token-count bucket."""
         raise NotImplementedError
 
     def embed(self, batch: PatchBatch) -> Tensor:
@@ -55,9 +54,8 @@ class CausalPatchModel(nn.Module):
         _, patches, elements = batch.patches.shape
         weight = next(self.parameters())
         if elements != 2 * self.patch_size:
-            raise RffmError(
-                f"model.patch_size is {self.patch_size}, and the batch's patches have {elements // 2} samples"
-            )
+            found = f"the batch's patches have {elements // 2} samples"
+            raise RffmError(f"model.patch_size is {self.patch_size}, and {found}")
         if self.max_positions and PREFIX_LENGTH + patches > self.max_positions:
             raise RffmError(f"model.max_positions is {self.max_positions}, and the batch has {PREFIX_LENGTH + patches}")
         if batch.patches.device != weight.device:
@@ -89,5 +87,5 @@ def pooled(states: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 def log_scale(hertz: Tensor) -> Tensor:
-    """1 kHz is -1, 1 MHz is 0 and 1 GHz is 1. 0 Hz is a value, and so is an offset below it."""
+    """Return Hz on a log scale: 1 kHz is -1, 1 MHz is 0 and 1 GHz is 1. Zero and negative values are valid."""
     return (hertz.sign() * (1 + hertz.double().abs()).log10() - 6) / 3

@@ -25,10 +25,8 @@ class Layer(nn.TransformerEncoderLayer):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         if not is_stock(attention := self.self_attn, nn.MultiheadAttention):
             return super().forward(src, src_mask.repeat_interleave(attention.num_heads, 0)[:, 0])
-        heads = F.linear(src, attention.in_proj_weight, attention.in_proj_bias).unflatten(
-            -1, (3, attention.num_heads, -1)
-        )
-        q, k, v = (x.transpose(1, 2) for x in heads.unbind(2))
+        projected = F.linear(src, attention.in_proj_weight, attention.in_proj_bias)
+        q, k, v = (x.transpose(1, 2) for x in projected.unflatten(-1, (3, attention.num_heads, -1)).unbind(2))
         attended = sdpa(q, k, v, src_mask.to(q.dtype)).transpose(1, 2).flatten(2)
         x = self.norm1(src + attention.out_proj(attended))
         return self.norm2(x + self.linear2(F.gelu(self.linear1(x))))

@@ -9,20 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 from rffm.config import Config, registered
 from rffm.models import MODELS, CausalPatchModel, Qwen3CausalIQ
-from rffm.objectives.base import Task, TaskOutput
-from rffm.objectives.contrastive import ContrastiveTask
-from rffm.objectives.next_patch import NextPatchPredictionTask
+from rffm.objectives.pretraining import ContrastiveTask, NextPatchPredictionTask, Task, TaskOutput
 from rffm.runtime import Runtime
 
-__all__ = [
-    "OBJECTIVES",
-    "ContrastiveTask",
-    "NextPatchPredictionTask",
-    "Task",
-    "TaskOutput",
-    "build_model",
-    "build_task",
-]
+__all__ = ["OBJECTIVES", "NextPatchPredictionTask", "Task", "TaskOutput", "build_model", "build_task"]
 
 OBJECTIVES: dict[str, Callable[[CausalPatchModel, Config], Task]] = {
     "next_patch_prediction": NextPatchPredictionTask,
@@ -31,7 +21,7 @@ OBJECTIVES: dict[str, Callable[[CausalPatchModel, Config], Task]] = {
 
 
 def build_task(config: Config, initialize: bool = True) -> Task:
-    """The configured model and objective, on the configured device. The weights depend only on `config.seed`.
+    """Return the configured model and objective, on the configured device. The weights depend only on `config.seed`.
 
     A caller that loads all weights next may save the time of drawing them, with `initialize=False`.
     """
@@ -43,7 +33,7 @@ def build_task(config: Config, initialize: bool = True) -> Task:
 
 
 def build_model(config: Config, initialize: bool = True) -> CausalPatchModel:
-    """The same model without its objective, which need not be registered."""
+    """Return the model without its objective, which need not be registered."""
     with _drawing(config, initialize):
         return registered(MODELS, config.model.name, "model.name")(config).to(Runtime.of(config).device)
 
@@ -57,7 +47,7 @@ def _drawing(config: Config, initialize: bool) -> Iterator[None]:
 
 
 class _NoDraws(TorchFunctionMode):
-    """The meta device would do, but its ops run in Python, and take longer than a small model's draws."""
+    """Skips `normal_`. The meta device would do, but its ops run in Python, and cost more than small draws."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return args[0] if func is torch.Tensor.normal_ else func(*args, **kwargs or {})

@@ -11,7 +11,7 @@ from rffm import signals
 from rffm.batch import LabelledBatch
 from rffm.config.classifier import ClassifierConfig
 from rffm.errors import ArgumentError, listed
-from rffm.objectives.base import TaskOutput
+from rffm.objectives.pretraining import TaskOutput
 
 if TYPE_CHECKING:
     from rffm.data import Dataset, Encoder

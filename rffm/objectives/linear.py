@@ -16,20 +16,20 @@ EPS = 1e-6  # as in the loss
 
 
 def centered(patches: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Each patch less its mean, and its variance, both over its valid elements."""
+    """Return each patch less its mean, and its variance, both over its valid elements."""
     count, values = mask.sum(-1, keepdim=True).clamp_min(1), torch.where(mask, patches, 0).double()
     values = torch.where(mask, values - values.sum(-1, keepdim=True) / count, 0)
     return values, values.square().sum(-1, keepdim=True) / count
 
 
 def normalized(patches: Tensor, mask: Tensor) -> Tensor:
-    """Patches as the loss takes them for targets."""
+    """Return the patches as the loss takes them for targets."""
     values, variance = centered(patches, mask)
     return (values / (variance + EPS).sqrt()).float()
 
 
 def extrapolate(patches: Tensor) -> Tensor:
-    """(B, N, 2P): at i, the patch that follows under an autoregressive model of patches 0 to i."""
+    """Return (B, N, 2P): at i, the patch that follows under an autoregressive model of patches 0 to i."""
     samples = torch.view_as_complex(patches.double().unflatten(-1, (-1, 2)).contiguous())
     _, length, size = samples.shape
     rows = F.pad(samples.flatten(1), (TAPS, 0)).unfold(1, TAPS + 1, 1).unflatten(1, (length, size))  # taps, then target
@@ -45,7 +45,7 @@ def extrapolate(patches: Tensor) -> Tensor:
 
 
 def _features(batch: PatchBatch) -> Tensor:
-    """(B, N - 1, 2P, 2): the extrapolated patch on the targets' scale, and the patch before it."""
+    """Return (B, N - 1, 2P, 2): the extrapolated patch on the targets' scale, and the patch before it."""
     features = []
     for part in batch.split(POSITIONS_AT_ONCE):
         ahead, ahead_variance = centered(extrapolate(part.valid_patches), torch.ones_like(part.element_mask))
@@ -56,7 +56,7 @@ def _features(batch: PatchBatch) -> Tensor:
 
 
 def fit_predictor(batch: PatchBatch, targets: Tensor, counted: Tensor) -> Callable[[PatchBatch], Tensor]:
-    """Least squares in two stages.
+    """Return a predictor of a batch's targets, fitted by least squares in two stages.
 
     Gains say how far to trust each feature at its own element: less, the further ahead that lies. A matrix then takes
     what is left from all elements near the patch's edge, which averages out the noise on a slow signal.
@@ -65,8 +65,8 @@ def fit_predictor(batch: PatchBatch, targets: Tensor, counted: Tensor) -> Callab
     gram = torch.einsum("bne,bnef,bneg->efg", counted.double(), features, features) + torch.eye(2, device=wanted.device)
     gains = torch.linalg.solve(gram, torch.einsum("bnef,bne->ef", features, wanted))
 
-    whole = counted.all(-1)
-    inputs, left = _near(features)[whole], (wanted - (features * gains).sum(-1))[whole]
+    complete = counted.all(-1)
+    inputs, left = _near(features)[complete], (wanted - (features * gains).sum(-1))[complete]
     ridge = MATRIX_RIDGE * torch.eye(inputs.shape[1], device=wanted.device)
     matrix = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ left)
 
@@ -78,5 +78,5 @@ def fit_predictor(batch: PatchBatch, targets: Tensor, counted: Tensor) -> Callab
 
 
 def _near(features: Tensor) -> Tensor:
-    """The first samples of the extrapolated patch, and the last of the patch before it."""
+    """Return the first samples of the extrapolated patch, and the last of the patch before it."""
     return torch.cat([features[..., : 2 * TAPS, 0], features[..., -2 * TAPS :, 1]], -1)

@@ -238,7 +238,7 @@ def test_a_run_saves_when_a_capture_is_truncated(tmp_path, monkeypatch):
 
 
 def test_nan_beyond_the_opening_scan_is_skipped_wherever_a_run_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr("rffm.data.corpus.MOST_SCANNED_SAMPLES", 0)
+    monkeypatch.setattr("rffm.data.batches.MOST_SCANNED_SAMPLES", 0)
     noise(1000).index_fill(0, torch.arange(0, 1000, 70), torch.nan).numpy().tofile(data := tmp_path / "a.cf32")
     with pytest.warns(RecordingWarning, match=r"a\.cf32: windows that hold NaN .* skipped"):
         whole, resumed = (list(open_data([data], toy_config())[0].over(range(first, 20))) for first in (1, 19))

@@ -61,7 +61,7 @@ def test_a_window_depends_only_on_seed_step_and_place(either_size, tmp_path, mon
     (6 * bursts() + noise(1))[:40_000].astype("c8").tofile(tmp_path / "b_250k.cf32")
     samples = (6 * bursts() + noise())[:100_000]
     samples[5000] = np.nan
-    monkeypatch.setattr("rffm.data.corpus.MOST_SCANNED_SAMPLES", 0)
+    monkeypatch.setattr("rffm.data.batches.MOST_SCANNED_SAMPLES", 0)
     large, small = batches(tmp_path, samples, size=40), batches(tmp_path, samples, size=7)
     large.at(3)
     assert large.origins(9)[:7] == small.origins(9) != small.origins(8)

@@ -26,7 +26,7 @@ def compute_topk_accuracy(
 def compute_accuracy_on_cross_sections(
     model: Model, data: Dataset, le: Encoder, column: str, batch_size: int = 512, mask: Mask | None = None
 ) -> tuple[list[float], list[Any]]:
-    """The accuracy for each value in the column, and those values, in the order of their first rows."""
+    """Return the accuracy for each value in the column, and those values, in the order of their first rows."""
     column_of(data.df, column)  # before the long part
     table = evaluate(model, data, le, batch_size, mask).by(column, sort=False)
     return table["accuracy"].tolist(), table.index.tolist()

@@ -50,12 +50,8 @@ class Evaluation:
         votes = pd.crosstab(keys, self.predictions)
         files, labels = (votes.index.get_level_values(level) for level in range(2))
         accuracy = pd.Series(self.ranks == 0).groupby(keys).mean().to_numpy()
-        columns = {
-            "accuracy": accuracy,
-            "count": votes.sum(axis=1).to_numpy(),
-            "vote": votes.idxmax(axis=1).to_numpy() == labels,
-        }
-        return pd.DataFrame({"file": files, "label": self.le.decode(labels.to_numpy()), **columns})
+        table = pd.DataFrame({"file": files, "label": self.le.decode(labels.to_numpy()), "accuracy": accuracy})
+        return table.assign(count=votes.sum(axis=1).to_numpy(), vote=votes.idxmax(axis=1).to_numpy() == labels)
 
     @property
     def loss(self) -> float:
@@ -86,15 +82,14 @@ class Evaluation:
         return pd.DataFrame({"accuracy": groups.mean(), "count": groups.size()})
 
     def __repr__(self) -> str:
-        return (
-            f"Evaluation({self.mean_accuracy:.1%} over classes, {self.accuracy:.1%} of {len(self.labels):,} examples)"
-        )
+        overall = f"{self.accuracy:.1%} of {len(self.labels):,} examples"
+        return f"Evaluation({self.mean_accuracy:.1%} over classes, {overall})"
 
 
 def evaluate(
     model: Model, data: Dataset, le: Encoder, batch_size: int | None = 512, mask: Mask | None = None
 ) -> Evaluation:
-    """`le` is the model's encoder, and may have classes that the data lacks. The model is left in eval mode.
+    """Run the model on the data, and leave it in eval mode. `le` is its encoder, and may have classes the data lacks.
 
     `batch_size` is an upper limit. With None, batches are as large as suits the device.
     """

@@ -24,11 +24,8 @@ class CLDNN(Model):
         self.flatten_preserve_time = Flatten(preserve_time=True)
         self.gru = nn.GRU(200, self.n_classes, batch_first=True)
         self.flatten = Flatten()
-        self.dense1, self.a4, self.bn4 = (
-            nn.Linear(self.input_samples * self.n_classes, 256),
-            nn.ReLU(),
-            BatchNorm1d(256),
-        )
+        self.dense1 = nn.Linear(self.input_samples * self.n_classes, 256)
+        self.a4, self.bn4 = nn.ReLU(), BatchNorm1d(256)
         self.dense2 = nn.Linear(256, self.n_classes)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -15,11 +15,8 @@ class CNN(Model):
     def __init__(self, input_samples: int, n_classes: int) -> None:
         super().__init__(input_samples, n_classes)
         self.preprocess = PowerNormalization()
-        self.conv1, self.a1, self.n1 = (
-            nn.Conv2d(1, 256, (1, 7), padding=(0, 3), bias=False),
-            nn.ReLU(),
-            BatchNorm2d(256),
-        )
+        self.conv1 = nn.Conv2d(1, 256, (1, 7), padding=(0, 3), bias=False)
+        self.a1, self.n1 = nn.ReLU(), BatchNorm2d(256)
         self.conv2, self.a2, self.n2 = nn.Conv2d(256, 80, (2, 7), padding=(0, 3)), nn.ReLU(), BatchNorm2d(80)
         self.flatten = Flatten()
         self.dense1, self.a3, self.n3 = nn.Linear(80 * self.input_samples, 256), nn.ReLU(), BatchNorm1d(256)

@@ -2,8 +2,7 @@
 
 from rffm.nn.train.base import TrainingStrategy
 from rffm.nn.train.factory import build_trainer
-from rffm.nn.train.printing_training_listener import PrintingTrainingListener
-from rffm.nn.train.progress_training_listener import ProgressTrainingListener
+from rffm.nn.train.printing_training_listener import PrintingTrainingListener, ProgressTrainingListener
 from rffm.nn.train.standard import StandardTrainingStrategy
 from rffm.nn.train.training_listener import TrainingListener
 

@@ -69,7 +69,7 @@ class StandardTrainingStrategy(TrainingStrategy):
         return Adam([parameter for parameter in model.parameters() if parameter.requires_grad], self.lr, fused=True)
 
     def batches(self, data: Dataset, le: Encoder) -> Iterator[tuple[Tensor, Tensor]]:
-        """One epoch of examples (B, 1, 2, T) and class indices (B,), on the CPU."""
+        """Yield one epoch of examples (B, 1, 2, T) and class indices (B,), on the CPU."""
         labels, parts = torch.from_numpy(data.labels(le)), list(torch.randperm(len(data)).split(self.batch_size))
         if len(parts[-1]) == 1 < self.batch_size:  # BatchNorm cannot learn from one example
             parts[-2:] = [torch.cat(parts[-2:])]
@@ -77,11 +77,11 @@ class StandardTrainingStrategy(TrainingStrategy):
             yield data.signals(rows), labels[rows]
 
     def epoch_size(self, data: Dataset) -> int:
-        """How many examples `batches` yields, for the listeners."""
+        """Return how many examples `batches` yields, for the listeners."""
         return len(data)
 
     def learn(self, model: Model, optimizer: Optimizer, x: Tensor, y: Tensor) -> Tensor:
-        """One update, from a batch on the model's device. Returns its mean loss, detached."""
+        """Make one update from a batch on the model's device, and return its mean loss, detached."""
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(x), y)
         loss.backward()
@@ -117,14 +117,13 @@ class StandardTrainingStrategy(TrainingStrategy):
         self.notify("on_training_completed", best_loss=best_loss, best_epoch=best_epoch, total_epochs=epoch + 1)
 
     def _epoch(self, model: Model, optimizer: Optimizer, data: Dataset, le: Encoder, epoch: int) -> float:
-        """The mean loss of its examples."""
+        """Train for one epoch, and return the mean loss of its examples."""
         model.train()
         like, total = next(model.parameters()), self.epoch_size(data)
         summed, examples = torch.zeros((), dtype=torch.float64, device=like.device), 0
         for step, (x, y) in enumerate(self.batches(data, le), 1):
-            summed += len(y) * self.learn(
-                model, optimizer, upload(x, like.device).to(like.dtype), upload(y, like.device)
-            )
+            x, y = upload(x, like.device).to(like.dtype), upload(y, like.device)
+            summed += len(y) * self.learn(model, optimizer, x, y)
             examples += len(y)
             if step % STEPS_BETWEEN_CHECKS == 0:
                 _finite(summed, epoch)
