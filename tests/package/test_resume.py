@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from rich.progress import ProgressSample
 
 import rffm
 from bench import kills
@@ -390,7 +391,7 @@ def test_a_run_holds_no_more_objects_late_than_early():
     def count(step):
         if step in (150, 470):  # at the same point of every cadence
             gc.collect()
-            counts.append(len(gc.get_objects()))
+            counts.append(sum(type(x) is not ProgressSample for x in gc.get_objects()))  # rich keeps the last 1,000
 
     config = short(
         train__steps=470,
