@@ -131,8 +131,9 @@ class Metrics:
 
             with writing(self._events):
                 self._writer = self._writer or SummaryWriter(self._events, purge_step=self._first_step)
-                for tag in row.keys() - {"step", "time", "validation_set"}:
-                    self._writer.add_scalar(tag, row[tag], row["step"])
+                for tag, value in row.items():
+                    if value is not None and tag not in ("step", "time", "validation_set"):
+                        self._writer.add_scalar(tag, value, row["step"])
                 self._writer.flush()  # or a kill would lose rows
 
     def close(self) -> None:
