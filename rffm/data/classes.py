@@ -186,14 +186,14 @@ def _locate(table: Path, rows: list[Row]) -> dict[Path, list[Row]]:
     by_name: dict[str, list[Path]] = {}
     if not all(os.path.isfile(table.parent / text) for text in by_text):  # noqa: PTH113
         for file in (file for file in captures_in(table.parent) if file.suffix != ".sigmf-meta"):
-            for name in {file.name, file.stem}:
+            for name in {tidy(file.name).casefold(), tidy(file.stem).casefold()}:  # as Windows and macOS compare
                 by_name.setdefault(name, []).append(file)
     files, missing = dict[Path, list[Row]](), []
     for text, same in by_text.items():
         if os.path.isfile(path := table.parent / text):  # noqa: PTH113
             matches = [path]
         else:  # such as a path from another folder: then the folder that holds the file must agree, if it names one
-            matches = by_name.get(path.name, [])
+            matches = by_name.get(tidy(path.name).casefold(), [])
             matches = [x for x in matches if "/" not in text or x.parent.name == path.parent.name]
         if len(matches) == 1:
             files.setdefault(matches[0], []).extend(same)

@@ -222,18 +222,25 @@ def _by_example(out: np.ndarray, start: int, length: int) -> Iterator[tuple[np.n
         out, start = out[len(part) :], start + len(part)
 
 
+def _plainness(array: Array, role: Sequence[str]) -> tuple[int, bool, int | None]:
+    return len(subject(array.name)), "name" in array.name.lower(), rank(array.name.rpartition("/")[2], role)
+
+
 def _in_role(related: Sequence[Array], role: Sequence[str]) -> list[Array]:
     """Return the arrays that are named for the role, with the plainest name first."""
-    ranks = {x.name: rank(x.name.rpartition("/")[2], role) for x in related}
-    named = (x for x in related if ranks[x.name] is not None)
-    return sorted(named, key=lambda x: (len(subject(x.name)), "name" in x.name.lower(), ranks[x.name], x.name))
+    named = (x for x in related if _plainness(x, role)[-1] is not None)
+    return sorted(named, key=lambda x: (_plainness(x, role), x.name))
 
 
 def _from_arrays(stack: Array, related: Sequence[Array], kind: str) -> _Labels | None:
     candidates = [x for x in _in_role(related, LABEL) if x.dtype.kind in "biufSU"]
     counts = [size for size in stack.sizes if stack.is_complex or size != 2 or stack.sizes.count(2) > 1]
-    if (source := next((x for x in candidates if set(x.sizes) & set(counts)), None)) is None:
+    if not (fitting := [x for x in candidates if set(x.sizes) & set(counts)]):
         return None
+    source = fitting[0]
+    claims = {x.name: (_plainness(x, LABEL), x.sizes, x.dtype.kind) for x in fitting}
+    if len(equals := [name for name, claim in claims.items() if claim == claims[source.name]]) > 1:
+        raise RecordingError(f"{listed(equals)} may each be the labels. Name the right one `labels`")
     limits.check_expansion(sum(map(_bytes, candidates)), "Save the labels as integers")
     values = source.load()
     if one_hot := len(source.sizes) == 2:

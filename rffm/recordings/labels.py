@@ -118,7 +118,7 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         if not (columns or required or path.stem == "metadata"):
             return []
         limits.check_table(path.name, extent.size)
-        lines = _cells(extent.head(extent.size).decode(encoding), delimiter)[start:]
+        lines = (top := _cells(extent.head(extent.size).decode(encoding), delimiter))[start:]
     except UnicodeError as error:
         raise RecordingError(f'{path.name} is not Unicode ({error}). Save it as "CSV UTF-8"') from error
     except csv.Error as error:
@@ -132,16 +132,22 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         if len(first) > 1 and not _is_data(first[0]):
             raise RecordingError(f"{path.name} has no column of labels. Name one `label` in its first row")
         columns = {"label": 0} if len(first) == 1 else {"position" if first[0].isdigit() else "file": 0, "label": 1}
-    rows = []
+    rows, width = [], len(top[max(start - 1, 0)][1]) if lines else 0
     for line, cells in lines:
+        if any(cells[width:]) or "\n" in "".join(cells[columns["label"] :][:1]):
+            raise RecordingError(
+                f"line {line:,} of {path.name} has more cells than its first row, or an open quote. Put a label with "
+                f"a {delimiter!r} between two quotes"
+            )
         values = {role: cells[column] if column < len(cells) else "" for role, column in columns.items()}
         if not values["label"] or not values.get("file", True):
             raise RecordingError(f"line {line:,} of {path.name} lacks its label or its file. Fill it in, or remove it")
         for role in values.keys() & {"snr", "sample_rate"}:
             values[role] = _number(values[role], role == "sample_rate", f"line {line:,} of {path.name}")
         row = Row(line, **values)
-        rows.append(row._replace(file=row.file.replace("\\", "/"), split=row.split and split_of(row.split)))
-    return rows
+        rows.append(row._replace(file=row.file.replace("\\", "/"), split=split_of(row.split) or row.split.lower()))
+    # A column named `set` may be about something else; beside "train", a "holdout" is a part too.
+    return rows if any(row.split in SPLITS for row in rows) else [row._replace(split="") for row in rows]
 
 
 def _is_data(cell: str) -> bool:
@@ -201,7 +207,11 @@ def _columns(names: list[str], required: bool) -> dict[str, int]:
         # A name counts if it says no more than its role: `file_name` does, and `file_size` does not.
         allowed = {*known, *_FILLERS, "sample", "sampling", "hz", "example", "type", "true", "id", "s", "sec"}
         ranked = [(rank(x, known), i) for i, x in enumerate(names) if set(words(x)) <= allowed]
-        if found := [(place, "id" in words(names[i]), i) for place, i in ranked if place is not None]:
+        if found := [
+            (place, "id" in words(names[i]), "name" not in words(names[i]), i)
+            for place, i in ranked
+            if place is not None
+        ]:
             columns[role] = min(found)[-1]
     if keys := [i for i, name in enumerate(names) if " ".join(words(name)) in _KEYS or (i, name) == (0, "")]:
         columns["key"] = keys[-1]

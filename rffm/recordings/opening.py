@@ -43,23 +43,14 @@ EXTENSIONS: dict[tuple[str, ...], Reader] = {
     (".h5", ".hdf5"): read_hdf5,
     (".pkl", ".pickle"): read_radioml2016,
 }
-# Captures that rffm cannot read. Skipping them would hide data, so they are refused.
+PACKED = (".cs4", ".cu4", ".cs12", ".cu12", ".sc12")
+# Files that are refused by their extension. A search does not skip the packed ones, since that would hide data.
 REFUSED = {
-    (
-        ".cs4",
-        ".cu4",
-        ".cs12",
-        ".cu12",
-        ".sc12",
-    ): "its samples are packed into 4 or 12 bits. Convert it to .cs8 or .cs16",
+    PACKED: "its samples are packed into 4 or 12 bits. Convert it to .cs8 or .cs16",
+    (".sigmf-collection",): "it only lists recordings. Give the folder that holds them",
+    (".xlsx", ".xls", ".ods"): 'it is a spreadsheet. If it has labels, save it as "CSV UTF-8"',
 }
-_CAPTURES = (
-    sigmf.META,
-    sigmf.DATA,
-    *headerless.DATATYPES,
-    *headerless.UNTYPED,
-    *itertools.chain(*EXTENSIONS, *REFUSED),
-)
+_CAPTURES = (sigmf.META, sigmf.DATA, *headerless.DATATYPES, *headerless.UNTYPED, *PACKED, *itertools.chain(*EXTENSIONS))
 _DOCUMENTS = (
     r".*\.(png|jpe?g|gif|svg|pdf|mp[34]|docx?|xlsx?|ods|pyc|so|hdr|safetensors|onnx|pth?|ckpt)|.*tfevents.*|thumbs\.db"
 )
@@ -100,8 +91,6 @@ def _reader(path: Path) -> Reader:
     for extensions, problem in REFUSED.items():
         if name.endswith(extensions):
             raise RecordingError(problem)
-    if name.endswith(".sigmf-collection"):
-        raise RecordingError("it only lists recordings. Give the folder that holds them")
     return headerless.read_headerless
 
 

@@ -165,6 +165,7 @@ def test_coco(tmp_path):
         ("a.cs16", gnuradio_header(999) + INT16, "cut short"),
         ("a.cs16", gnuradio_header(256, is_complex=False, item_bytes=2) + INT16, "calls it real-valued"),
         ("a.cs16", gnuradio_header(256) + INT16 + gnuradio_header(256, 2e6) + INT16, "different sample rates"),
+        ("labels.xlsx", b"PK\3\4", "CSV UTF-8"),
         ("a.cs12", bytes(6), "packed"),
         ("a.cf32", np.array([0, 0, 1, np.nan], "<f4").tobytes(), "sample 1 is NaN"),
         ("a.cf64", np.array([0, 0, 1e300, 1e300], "<f8").tobytes(), "sample 1 is NaN or infinite"),

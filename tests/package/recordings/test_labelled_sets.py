@@ -85,6 +85,7 @@ def test_matlab_7_3_with_a_cell_array(tmp_path):
     ("name", "arrays", "message"),
     [
         ("a.npz", {"X": COMPLEX, "y": [0, 1, 2]}, "fits no axis"),
+        ("a.npz", {"X": COMPLEX, "y_true": [0, 1, 2, 3], "y_pred": [0, 1, 2, 2]}, "may each be the labels"),
         ("a.npz", {"X": COMPLEX, "y": [0.5, 1, 2, 3]}, "no classes"),
         ("a.npz", {"X": COMPLEX, "y": np.array(NAMES, object)}, "astype"),
         ("a.npz", {"X": COMPLEX, "y": ["a", "", "a", "b"]}, "example 1 has no label"),
@@ -190,6 +191,7 @@ def classes_of(path):
     "text",
     [
         "file,label\nday1/a.cs16,door\nday2/a.cs16,3\nday2/b.sigmf-meta,door\n",
+        "file,label,label_name,set\nday1/a.cs16,0,door,A\nday2/a.cs16,1,3,B\nB.SIGMF-DATA,0,door,B\n",
         "Datei;Klasse\nday1/a.cs16;door\nday2/a.cs16;3\nday2/b.sigmf-meta;door\n",
         "day1/a.cs16,door\nday2/a.cs16,3.0\nb,door\n",
         "\ufeffClass;Note;File name\r\ndoor;x,;day1\\a.cs16\r\n3;;C:\\set\\day2\\a.cs16\r\n\r\n door;;b.sigmf-data\r\n",
@@ -236,6 +238,9 @@ def test_a_table_names_what_it_leaves_out(captures):
         (b"file,label\nday1/a.cs16,T\xfcr\n", "CSV UTF-8"),
         (b'file,label,fs\nday1/a.cs16,x,"250,000"\n', "line 2 of labels.csv has '250,000'"),
         (b"file,start,length,label\nday1/a.cs16,0,9,x\nday2/a.cs16,20,9,y\n", "line 3 labels a part of a file"),
+        (b"file,label\nday1/a.cs16,door, front\nday2/a.cs16,door, back\n", "line 2 of labels.csv has more cells"),
+        (b'file,label\nday1/a.cs16,"x\nday2/a.cs16,y\n', "open quote"),
+        (b"file,label,split\nday1/a.cs16,x,Train\nday2/a.cs16,y,Holdout\n", "parts of a split: holdout, train"),
         (b"file,gain,owner\nday1/a.cs16,1,x\n", "no column of labels"),
         (b"file,label,split\nday1/a.cs16,x,train\nday2/a.cs16,y,test\n", "parts of a split"),
     ],
