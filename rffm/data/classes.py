@@ -136,7 +136,7 @@ def _by_table(
         if not files:
             found.check()
             raise RecordingError(f"{table}: it has no `file` column, and is named for no array beside it. {FORMS}")
-    if late := [row.line for row in rows if labels.numbers([row.start.replace(",", ".")])[0] > 0]:
+    if late := [row.line for row in rows if row.start > 0]:
         raise RecordingError(
             f"{table}: line {late[0]:,} labels a part of a file, by its start. Use SigMF annotations for that, or "
             "remove the column if each label is for a whole file"
@@ -172,7 +172,7 @@ def _of_files(table: Path, rows: dict[Path, Row], datatype: str | None, rate: fl
     for x in found.recordings:
         if (row := by_path.get(x.path) or by_path.get(x.path.with_suffix(""))) is None:
             raise RecordingError(f"{table}: it names the metadata of {x.path.name}. Name the data file")
-        stated[x.with_metadata(labels.rate_of([row]), origin=table.name, replace=False)] = row.label
+        stated[x.with_metadata(row.sample_rate, origin=table.name, replace=False)] = row.label
     given = survey(stated, None, rate)
     recordings = Survey(given.recordings, found.problems, [*found.notes, *given.notes]).check()
     return _check_examples(dict(zip(recordings, stated.values(), strict=True)))

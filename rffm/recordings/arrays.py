@@ -34,6 +34,25 @@ class Array(NamedTuple):
     storage: Callable[[], Storage] | None = None  # its values as pairs, where they can be read in place
     column_major: bool = False
 
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        load: Callable[[], Any],
+        storage: Callable[[np.dtype], Storage],
+    ) -> "Array":
+        """Describe values as NumPy or HDF5 store them. `storage` is given the dtype of a component."""
+        if dtype.kind == "c" and dtype.itemsize <= 16:
+            part = np.empty(0, dtype).real.dtype
+        elif " ".join(dtype.names or ()).lower() in ("real imag", "re im", "r i", "i q"):
+            if (part := dtype[0]).kind not in "iuf" or dtype != np.dtype([(x, part) for x in dtype.names or ()]):
+                raise RecordingError(f"{name} has the dtype {dtype}. Save it as complex64 or complex128")
+        else:
+            return cls(name, shape, dtype, False, load, lambda: storage(dtype))
+        return cls(name, shape, part, True, lambda: load()[()][..., None].view(part), lambda: storage(part))
+
     @property
     def sizes(self) -> list[int]:
         """Its shape without the axes of size 1."""
@@ -58,11 +77,6 @@ class Array(NamedTuple):
         return len(self.sizes) == axes and 2 in self.sizes and 0 < self.dtype.itemsize <= widest
 
 
-class _Labels(NamedTuple):
-    examples: Examples  # without their length, which the samples give
-    sample_rate: float | None = None
-
-
 def recordings_of(
     path: Path,
     kind: str,
@@ -84,13 +98,14 @@ def recordings_of(
     for array in wanted:
         found = None
         if array.is_stack:
-            limits.check_examples(math.prod(array.sizes) // max(array.sizes) if array.column_major else array.sizes[0])
+            if (math.prod(array.sizes) // max(array.sizes) if array.column_major else array.sizes[0]) > limits.EXAMPLES:
+                raise RecordingError(f"it has more than the limit of {limits.EXAMPLES:,} examples. Split it")
             pool = [other for other in (*arrays, *beside) if not other.is_complex and len(other.sizes) <= 2]
             related = [x for x in pool if _belong(array, x, alone=len(shards or stacks) == 1)]
             found = _from_arrays(array, related, kind) or _from_table(path, array, given, shards or stacks)
             if not found:
                 _refuse_unfit(array, related)
-        if (axes := _axes(array, found and len(found.examples.labels), kind)) is None:
+        if (axes := _axes(array, found and len(found.labels), kind)) is None:
             unclear.append(array.name)
             continue
         recording = _recording(path, kind, array, axes, found)
@@ -159,7 +174,7 @@ def _axes(array: Array, count: int | None, kind: str) -> list[int] | None:
     return layouts[0] if len(layouts) == 1 else None
 
 
-def _recording(path: Path, kind: str, array: Array, axes: list[int], found: _Labels | None) -> Recording:
+def _recording(path: Path, kind: str, array: Array, axes: list[int], found: Examples | None) -> Recording:
     sizes = [array.sizes[axis] for axis in axes]
     count, length = (1, *sizes)[:2] if array.is_vector else sizes[:2]
     stored = [len(axes) - 1 - axis for axis in axes] if array.column_major else axes
@@ -172,8 +187,7 @@ def _recording(path: Path, kind: str, array: Array, axes: list[int], found: _Lab
         storage = Scratch.holding([np.ascontiguousarray(values, array.dtype)], array.dtype)
     # Examples without labels are captures, which no window crosses either.
     spans = [(0, count * length)] if found else [(number * length, length) for number in range(count)]
-    captures, examples = tuple(Capture(*span) for span in spans), found and found.examples
-    examples = examples and dataclasses.replace(examples, length=length)
+    captures, examples = tuple(Capture(*span) for span in spans), found and dataclasses.replace(found, length=length)
     origins = Origins(f"{kind} header")
     recording = Recording(path, kind, Datatype.of(array.dtype), storage, captures, origins, examples=examples)
     return recording.with_metadata(found and found.sample_rate, origin="table of labels")
@@ -216,10 +230,8 @@ class _Selected:
 
 def _by_example(out: np.ndarray, start: int, length: int) -> Iterator[tuple[np.ndarray, int, int]]:
     """Yield each part of `out` that one example fills, with that example and the part's start in it."""
-    while len(out):
-        example, within = divmod(start, length)
-        yield (part := out[: length - within]), example, within
-        out, start = out[len(part) :], start + len(part)
+    for at in range(-(start % length), len(out), length) if len(out) else ():
+        yield out[max(at, 0) : at + length], *divmod(start + max(at, 0), length)
 
 
 def _plainness(array: Array, role: Sequence[str]) -> tuple[int, bool, int | None]:
@@ -232,7 +244,7 @@ def _in_role(related: Sequence[Array], role: Sequence[str]) -> list[Array]:
     return sorted(named, key=lambda x: (_plainness(x, role), x.name))
 
 
-def _from_arrays(stack: Array, related: Sequence[Array], kind: str) -> _Labels | None:
+def _from_arrays(stack: Array, related: Sequence[Array], kind: str) -> Examples | None:
     candidates = [x for x in _in_role(related, LABEL) if x.dtype.kind in "biufSU"]
     counts = [size for size in stack.sizes if stack.is_complex or size != 2 or stack.sizes.count(2) > 1]
     if not (fitting := [x for x in candidates if set(x.sizes) & set(counts)]):
@@ -255,7 +267,7 @@ def _from_arrays(stack: Array, related: Sequence[Array], kind: str) -> _Labels |
         classes, indices = labels.encode(values, listing.name)
     levels = (x for x in _in_role(related, SNR) if x.dtype.kind in "iuf" and x.sizes in ([], [len(indices)]))
     snr = np.asarray(level.load(), np.float32).reshape(-1) if (level := next(levels, None)) else np.float32("nan")
-    return _Labels(Examples(0, classes, indices, np.broadcast_to(snr, indices.shape).copy(), source.name))
+    return Examples(0, classes, indices, np.broadcast_to(snr, indices.shape).copy(), source.name)
 
 
 def _only_label(arrays: Sequence[Array]) -> str | None:
@@ -295,7 +307,7 @@ def _refuse_unfit(stack: Array, related: Sequence[Array]) -> None:
         raise RecordingError(f"{array.name} has shape {array.shape}, which fits no axis of {stack.shape}. Correct it")
 
 
-def _from_table(path: Path, stack: Array, given: Given, shards: Sequence[Array]) -> _Labels | None:
+def _from_table(path: Path, stack: Array, given: Given, shards: Sequence[Array]) -> Examples | None:
     """Look in a CSV that is named for the stack, then in one such as `labels.csv`, then in a folder's only one."""
     if not (tables := given.once(_tables_by_subject, path.parent)):
         return None
@@ -307,9 +319,8 @@ def _from_table(path: Path, stack: Array, given: Given, shards: Sequence[Array])
         for table in tables.get(key, []):
             by_file = given.once(_rows_by_file, table)
             rows = by_file.get(path.name) or by_file.get("", [])
-            if not rows or (rows[0].file and len(rows) == 1):  # that one labels the file, and not its examples
-                continue
-            if key not in named and len(rows) != stack.sizes[0]:
+            of_file = len(rows) == 1 and rows[0].file  # that row labels the file, and not its examples
+            if not rows or of_file or (key not in named and len(rows) != stack.sizes[0]):
                 continue
             rows = labels.in_order(rows, table.name)
             if not (lone or rows[0].file or key):
@@ -319,9 +330,10 @@ def _from_table(path: Path, stack: Array, given: Given, shards: Sequence[Array])
                     f"{table.name} has {len(rows):,} labels, which fits no axis of {stack.shape}. Give each one row"
                 )
             classes, indices = labels.encode(np.array([row.label for row in rows]), table.name)
-            snr = labels.numbers([row.snr for row in rows]).astype(np.float32)
+            snr = np.array([row.snr for row in rows], np.float32)
             splits = np.array([row.split for row in rows]) if any(row.split for row in rows) else None
-            return _Labels(Examples(0, classes, indices, snr, table.name, splits), labels.rate_of(rows))
+            rate = rows[0].sample_rate if len({row.sample_rate for row in rows}) == 1 else None
+            return Examples(0, classes, indices, snr, table.name, splits, rate)
     return None
 
 

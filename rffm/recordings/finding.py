@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rffm.errors import RecordingError, listed
 from rffm.recordings import sigmf
@@ -104,37 +104,36 @@ def survey(
     named = [absolute(entry) for entry in entries if not isinstance(entry, Recording)]
     parsed, search, notes = Datatype.parse(datatype) if datatype else None, _Search(skip), list[str]()
     files = {file for path in named for file in search.files_of(path)}
-    if force is None and len(entries) == 1 and files == set(named) and not search.taken:  # as open_recording does
-        force, found = True, Survey([], [], [])
+    if force is None and len(entries) == 1 and files == set(named) and not search.taken:
+        force, found = True, Survey([], [], [])  # as open_recording does
         try:
-            found.recordings.extend(_open_alone(named[0], datatype) if named else [])
+            found.recordings.extend(x for path in named for x in _open_alone(path, datatype))
         except RecordingError as error:
             found.problems.append(str(error))
     else:
         found = search.open(files, Given(parsed, bool(force)))
-        if parsed and force is None:
-            if not any(x.datatype == parsed for x in found.recordings):
-                declared = {x: {x.datatype.name} for x in found.recordings if x.format in _DECLARED}
-                notes += _note("datatype", parsed.name, _REPLACES, declared)
-                found = search.open(files, Given(parsed, True))
-            kept = {x: {x.datatype.name} for x in found.recordings}
-            notes += _note("datatype", parsed.name, "is not used for these, which state their own", kept)
+    if parsed and force is None:
+        if not any(x.datatype == parsed for x in found.recordings):
+            notes += _note("datatype", parsed.name, _REPLACES, [x for x in found.recordings if x.format in _DECLARED])
+            found = search.open(files, Given(parsed, True))
+        notes += _note("datatype", parsed.name, "is not used for these, which state their own", found.recordings)
 
     recordings = [*dict.fromkeys(entry for entry in entries if isinstance(entry, Recording)), *found.recordings]
     values = {"sample_rate": sample_rate, "center_frequency": center_frequency, "bandwidth": bandwidth}
-    for name, value in values.items():
-        if value is not None and force is None:
-            own = {x: {getattr(y, name, None) for y in (x, *x.captures)} for x in recordings}
-            notes += _note(name, value, _REPLACES, own)
+    if force is None:
+        notes += (
+            x for key, value in values.items() if value is not None for x in _note(key, value, _REPLACES, recordings)
+        )
     recordings = [
         x.with_metadata(sample_rate, center_frequency, bandwidth, replace=force is not False) for x in recordings
     ]
     return Survey(recordings, sorted({*search.problems, *found.problems}), [*found.notes, *notes], found.skipped)
 
 
-def _note(name: str, value: object, effect: str, stated: dict[Recording, set[Any]]) -> list[str]:
+def _note(name: str, value: object, effect: str, recordings: list[Recording]) -> list[str]:
     """Return a message on the recordings that state something other than the given value, if there are any."""
-    others = {x: min(rest) for x, own in stated.items() if (rest := own - {None, value})}
+    stated = ((x, getattr(part, name, None)) for x in recordings for part in (x, *x.captures))
+    others = {x: text for x, own in stated if (text := getattr(own, "name", own)) not in (None, value)}
     names = [f"{text} ({others[x]})" for x, text in short_names(others).items()]
     return [f"the given {name}, {value}, {effect}: {listed(names, 5)}"] if names else []
 

@@ -67,7 +67,7 @@ def _segments(path: Path, warnings: list[str]) -> Iterator[tuple[dict[str, Any],
     """Yield the header's fields, the offset and the size in bytes of each segment that holds samples."""
     headers, end = screening.extent_of(detached_header(path) or path), path.stat().st_size
     inline, at, offset = headers.file == path, 0, 0
-    for _ in range(limits.SEGMENTS):
+    for _ in range(limits.CHUNKS):
         if at >= headers.size:
             if offset < end:
                 warnings.append(f"its last {end - offset:,} bytes have no header, and are skipped")
@@ -88,7 +88,7 @@ def _segments(path: Path, warnings: list[str]) -> Iterator[tuple[dict[str, Any],
             yield fields, offset, size
         offset += size
         at = offset if inline else at
-    raise RecordingError(f"it has more than the limit of {limits.SEGMENTS:,} segments. Split the recording")
+    raise RecordingError(f"it has more than the limit of {limits.CHUNKS:,} segments. Split the recording")
 
 
 def _fields(header: Extent) -> dict[str, Any]:

@@ -25,7 +25,6 @@ RADIOML_2018 = (
     *("16QAM", "32QAM", "64QAM", "128QAM", "256QAM", "AM-SSB-WC", "AM-SSB-SC", "AM-DSB-WC", "AM-DSB-SC"),
     *("FM", "GMSK", "OQPSK"),
 )
-_PAIRS = ("real imag", "re im", "r i", "i q")  # the fields of a complex number
 
 
 def read_hdf5(path: Path, given: Given) -> list[Recording]:
@@ -74,37 +73,22 @@ def arrays_in(path: Path, file: Any) -> list[Array]:
 
     names: list[str] = []
     file.visit(names.append)  # which follows no link
-    items = ((name, file[name]) for name in names if not name.startswith("#"))  # MATLAB's cells are under #refs#
     arrays = []
-    for name, item in items:
+    for name in (name for name in names if not name.startswith("#")):  # MATLAB keeps its cells under #refs#
+        item = file[name]
         if isinstance(item, h5py.Dataset) and item.shape is not None and not (item.is_virtual or item.external):
-            arrays.append(array := _array(path, name, item))
-            if fields := array.dtype.names:  # a table, with an array for each column
-                arrays[-1:] = [
-                    Array(f"{name}/{x}", item.shape, item.dtype[x], False, functools.partial(item.fields, x))
-                    for x in fields
-                ]
+            array = _array(path, name, item)
+            columns = ((x, functools.partial(item.fields, x)) for x in array.dtype.names or ())  # of a table
+            arrays += [Array(f"{name}/{x}", item.shape, item.dtype[x], False, load) for x, load in columns] or [array]
     return arrays
 
 
 def _array(path: Path, name: str, dataset: Any) -> Array:
     import h5py
 
-    dtype, fields = dataset.dtype, dataset.dtype.names or ()
-    if h5py.check_string_dtype(dtype):
+    if h5py.check_string_dtype(dataset.dtype):
         return Array(name, dataset.shape, np.dtype("U1"), False, lambda: np.array(dataset.asstr("utf-8")[()], str))
-    if dtype.kind == "c" and dtype.itemsize <= 16:
-        component = np.empty(0, dtype).real.dtype
-    elif " ".join(fields).lower() in _PAIRS:
-        component = dtype[0]
-        if component.kind not in "iuf" or dtype != np.dtype([(field, component) for field in fields]):
-            raise RecordingError(f"{name} has the dtype {dtype}. Save it as complex64 or complex128")
-    else:
-        return Array(
-            name, dataset.shape, dtype, False, lambda: dataset, functools.partial(_storage, path, dataset, dtype)
-        )
-    storage = functools.partial(_storage, path, dataset, component)
-    return Array(name, dataset.shape, component, True, lambda: dataset[()][..., None].view(component), storage)
+    return Array.of(name, dataset.shape, dataset.dtype, lambda: dataset, functools.partial(_storage, path, dataset))
 
 
 def _storage(path: Path, dataset: Any, component: np.dtype) -> Storage:

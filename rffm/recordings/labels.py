@@ -4,8 +4,10 @@ import csv
 import io
 import itertools
 import json
+import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +25,8 @@ FILE = ("file", "files", "filename", "fname", "path", "filepath", "recording", "
 SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
 _PHRASES = {"signal type": "class", "category": "class", "tags": "labels", "signal to noise ratio": "snr"}
 _FILLERS = ("x", "data", "dataset", "iq", "samples", "signals", "features", "metadata", "meta", "name", "names", "db")
+_ROLES = {"file": FILE, "snr": SNR[:2], "split": ("split", "set", "subset"), "start": ("start", "begin", "onset")}
+_ROLES |= {"position": ("index", "idx"), "sample_rate": ("rate", "fs", "samplerate")}
 _KEYS = ("id", "sample id", "example id", "signal id", "sample", "example", "row", "no", "unnamed 0")
 TABLES = (".csv", ".tsv", ".txt")
 TITLE_ROWS = 20  # the most that may stand above a header
@@ -83,13 +87,13 @@ def _plain(text: str) -> str:
 class Row(NamedTuple):
     line: int
     label: str
-    file: str = ""
-    position: str = ""  # the example's index in its array
-    start: str = ""  # where in the file the label begins
-    key: str = ""  # from a column named `id`, or not at all: a position, a file's stem, or neither
-    snr: str = ""
-    sample_rate: str = ""
-    split: str = ""
+    file: str
+    position: float  # the example's index in its array; like the other numbers, NaN where there is none
+    key: str  # from a column named like `id`, or not at all: a position, a file's stem, or neither
+    start: float  # where in the file the label begins
+    snr: float
+    sample_rate: float | None
+    split: str
 
 
 def tables_in(folder: Path) -> list[Path]:
@@ -117,7 +121,8 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         delimiter, start, columns = _header(head.decode(encoding, errors="replace"), required)
         if not (columns or required or path.stem == "metadata"):
             return []
-        limits.check_table(path.name, extent.size)
+        if extent.size > limits.TABLE_BYTES:
+            raise RecordingError(f"{path.name} is over the limit of {limits.TABLE_BYTES >> 20} MiB. Save an array")
         lines = (top := _cells(extent.head(extent.size).decode(encoding), delimiter))[start:]
     except UnicodeError as error:
         raise RecordingError(f'{path.name} is not Unicode ({error}). Save it as "CSV UTF-8"') from error
@@ -132,20 +137,8 @@ def read_table(path: Path, required: bool = False) -> list[Row]:
         if len(first) > 1 and not _is_data(first[0]):
             raise RecordingError(f"{path.name} has no column of labels. Name one `label` in its first row")
         columns = {"label": 0} if len(first) == 1 else {"position" if first[0].isdigit() else "file": 0, "label": 1}
-    rows, width = [], len(top[max(start - 1, 0)][1]) if lines else 0
-    for line, cells in lines:
-        if any(cells[width:]) or "\n" in "".join(cells[columns["label"] :][:1]):
-            raise RecordingError(
-                f"line {line:,} of {path.name} has more cells than its first row, or an open quote. Put a label with "
-                f"a {delimiter!r} between two quotes"
-            )
-        values = {role: cells[column] if column < len(cells) else "" for role, column in columns.items()}
-        if not values["label"] or not values.get("file", True):
-            raise RecordingError(f"line {line:,} of {path.name} lacks its label or its file. Fill it in, or remove it")
-        for role in values.keys() & {"snr", "sample_rate"}:
-            values[role] = _number(values[role], role == "sample_rate", f"line {line:,} of {path.name}")
-        row = Row(line, **values)
-        rows.append(row._replace(file=row.file.replace("\\", "/"), split=split_of(row.split) or row.split.lower()))
+    width = len(top[max(start - 1, 0)][1]) if lines else 0
+    rows = [_row(path.name, line, cells, columns, width) for line, cells in lines]
     # A column named `set` may be about something else; beside "train", a "holdout" is a part too.
     return rows if any(row.split in SPLITS for row in rows) else [row._replace(split="") for row in rows]
 
@@ -155,15 +148,27 @@ def _is_data(cell: str) -> bool:
     return bool(re.fullmatch(r"[\d.,+-]+|.*\.[a-zA-Z][\w-]*", cell))
 
 
-def _number(cell: str, is_large: bool, place: str) -> str:
-    """Return a cell in a form that `float` takes, or "" if it is marked as missing."""
-    text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").lower().removesuffix("db").strip()
-    if text in ("", "nan", "na", "n/a", "none", "inf"):
-        return ""
-    grouped = is_large and re.fullmatch(r"\d{1,3}[.,]\d{3}", text)  # 250,000 may be 250
-    if grouped or not re.fullmatch(r"[+-]?\d+([.,]\d*)?(e[+-]?\d+)?", text):
-        raise RecordingError(f"{place} has {cell!r:.40}, which is no plain number. Write it as in 250000 or -2.5")
-    return text.replace(",", ".")
+def _row(table: str, line: int, cells: list[str], columns: dict[str, int], width: int) -> Row:
+    text = defaultdict(str, {role: cells[column] for role, column in columns.items() if column < len(cells)})
+    place = f"line {line:,} of {table}"
+    if any(cells[width:]) or "\n" in text["label"]:
+        raise RecordingError(f"{place} has more cells than the first row, or an open quote. Correct its quotes")
+    if not text["label"] or ("file" in columns and not text["file"]):
+        raise RecordingError(f"{place} lacks its label or its file. Fill it in, or remove it")
+    position, start, snr, rate = (_number(text[role]) for role in ("position", "start", "snr", "sample_rate"))
+    grouped = re.fullmatch(r"\d{1,3}[.,]\d{3}", text["sample_rate"])  # 250,000 may be 250
+    for cell, value in (text["snr"], snr), (text["sample_rate"], math.nan if grouped else rate):
+        if math.isnan(value) and cell.lower() not in ("", "nan", "na", "n/a", "none", "inf"):
+            raise RecordingError(f"{place} has {cell!r:.40}, which is no plain number. Write it as in 250000 or -2.5")
+    file, split = text["file"].replace("\\", "/"), text["split"] and (split_of(text["split"]) or text["split"].lower())
+    in_hertz = rate if 1e3 <= rate < math.inf else None
+    return Row(line, text["label"], file, position, text["key"], start, snr, in_hertz, split)
+
+
+def _number(cell: str) -> float:
+    """Return the cell's number, with either decimal mark, or NaN if it is none."""
+    text = cell.replace("\N{MINUS SIGN}", "-").replace(",", ".").lower().removesuffix("db").strip()
+    return float(text) if text and re.fullmatch(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?", text) else math.nan
 
 
 def _cells(text: str, delimiter: str, most: int | None = None) -> list[tuple[int, list[str]]]:
@@ -196,14 +201,7 @@ def _columns(names: list[str], required: bool) -> dict[str, int]:
         return {}
     columns: dict[str, int] = {}
     label = [word for word in LABEL if word != "y" or "x" not in map(str.lower, names)]  # x, y and z are a place
-    roles = {
-        "label": label,
-        "file": FILE,
-        "snr": SNR[:2],
-        "split": ("split", "set", "subset"),
-        "start": ("start", "begin", "onset"),
-    }
-    for role, known in (roles | {"position": ("index", "idx"), "sample_rate": ("rate", "fs", "samplerate")}).items():
+    for role, known in ({"label": label} | _ROLES).items():
         # A name counts if it says no more than its role: `file_name` does, and `file_size` does not.
         allowed = {*known, *_FILLERS, "sample", "sampling", "hz", "example", "type", "true", "id", "s", "sec"}
         ranked = [(rank(x, known), i) for i, x in enumerate(names) if set(words(x)) <= allowed]
@@ -223,26 +221,14 @@ def _columns(names: list[str], required: bool) -> dict[str, int]:
 
 def in_order(rows: list[Row], source: str) -> list[Row]:
     """Return the rows in the order of their examples, which an index column gives where there is one."""
-    if not any(row.position for row in rows):
-        steps = np.diff(keys := numbers([row.key for row in rows]))
+    if np.isnan(positions := np.array([row.position for row in rows])).all():
+        steps = np.diff(keys := [_number(row.key) for row in rows])
         if (steps < 0).any() and (np.diff(np.sort(keys)) == 1).all():  # as in a shuffled DataFrame
             raise RecordingError(
                 f"{source} numbers its rows out of order. Name that column `index` if it gives each example's place "
                 "in the array, and remove it if the rows are in the array's order"
             )
         return rows
-    positions = numbers([row.position for row in rows])
     if not (np.diff(positions) > 0).all() and not (np.diff(np.sort(positions)) == 1).all():
         raise RecordingError(f"the index column of {source} repeats or skips numbers. Correct it, or remove it")
     return [rows[number] for number in positions.argsort()]
-
-
-def numbers(cells: Sequence[str]) -> np.ndarray:
-    """Return the cells as floats, with NaN for each that is no number."""
-    return np.array([x if re.fullmatch(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?", x) else "nan" for x in cells], float)
-
-
-def rate_of(rows: Sequence[Row]) -> float | None:
-    """Return the sample rate on which the rows agree, if it is plainly in Hz."""
-    rates = numbers(list({row.sample_rate for row in rows}))
-    return float(rates[0]) if len(rates) == 1 and 1e3 <= rates[0] < np.inf else None

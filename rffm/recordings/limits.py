@@ -13,24 +13,13 @@ EXPANDED_BYTES = 4 << 30  # of one file; RadioML 2016.10b has 3.3 GiB
 ARCHIVE_MEMBERS = 100_000
 CHANNELS = 1024
 STRUCT_DEPTH = 8  # of MATLAB structs in structs
-WAV_CHUNKS = 1_000_000  # about six hours from a KiwiSDR
-SEGMENTS = 1_000_000  # of a GNU Radio file
+CHUNKS = 1_000_000  # of a WAV, or segments of a GNU Radio file; about six hours from a KiwiSDR
 EXAMPLES = 20_000_000  # RadioML 2018 has 2.6 million
 
 
 def check_metadata(size: int) -> None:
     if size > METADATA_BYTES:
         raise RecordingError(f"its metadata is over the limit of {METADATA_BYTES >> 20} MiB. Split the recording")
-
-
-def check_table(name: str, size: int) -> None:
-    if size > TABLE_BYTES:
-        raise RecordingError(f"{name} is over the limit of {TABLE_BYTES >> 20} MiB. Store the labels in an array")
-
-
-def check_examples(count: int) -> None:
-    if count > EXAMPLES:
-        raise RecordingError(f"it has more than the limit of {EXAMPLES:,} examples. Split it")
 
 
 def check_expansion(size: int, fix: str) -> None:

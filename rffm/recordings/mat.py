@@ -22,20 +22,8 @@ HEADER_BYTES, COMPRESSED, COMPLEX = 128, 15, 0x800
 CELL, STRUCT, CHAR, OPAQUE = 1, 2, 4, 17  # the last is that of `string` and `categorical`
 _ORDERS = {b"\0\1IM": "<", b"\1\0MI": ">"}
 _CLASSES = dict(enumerate(("f8", "f4", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"), 6)) | {CELL: "U1", CHAR: "U1"}
-_TYPES = {
-    1: "i1",
-    2: "u1",
-    3: "i2",
-    4: "u2",
-    5: "i4",
-    6: "u4",
-    7: "f4",
-    9: "f8",
-    12: "i8",
-    13: "u8",
-    17: "u2",
-    18: "u4",
-}
+_TYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4"), 1)) | {9: "f8", 12: "i8", 13: "u8"}
+_TYPES |= {17: "u2", 18: "u4"}  # UTF-16 and UTF-32
 _UTF8, _STRUCT = 16, np.dtype([("struct", object)])
 _FIX = "Save it with -v7.3"
 

@@ -99,9 +99,7 @@ def named(recording: Recording) -> Recording:
 def implied_datatype(stem: str, by_extension: str | None) -> str | None:
     """Return the datatype that a recorder's name gives, where the extension gives none or a real-valued one."""
     if by_extension is None:
-        return (
-            "cf32_le" if re.search(_GQRX, stem.lower()) or re.search(_SIGDIGGER + "float32_iq", stem.lower()) else None
-        )
+        return "cf32_le" if any(re.search(x, stem.lower()) for x in (_GQRX, _SIGDIGGER + "float32_iq")) else None
     return f"c{by_extension[1:]}" if by_extension[0] == "r" and re.search(_SATDUMP, stem.lower()) else None
 
 

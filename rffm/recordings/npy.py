@@ -21,11 +21,9 @@ HEADER_BYTES = 1 << 14
 
 def read_npy(path: Path, given: Given) -> list[Recording]:
     array = _array(path.stem, screening.extent_of(path))
-    if not array.is_stack:
-        if _is_labels(array):
-            raise screening.NoSamplesError("it holds labels, and no samples. Give the array that they are for")
-        return recordings_of(path, "NumPy", [array], given)
-    return recordings_of(path, "NumPy", [array], given, *given.once(_folder, path.parent))
+    if _is_labels(array):
+        raise screening.NoSamplesError("it holds labels, and no samples. Give the array that they are for")
+    return recordings_of(path, "NumPy", [array], given, *(given.once(_folder, path.parent) if array.is_stack else ()))
 
 
 def read_npz(path: Path, given: Given) -> list[Recording]:
@@ -58,14 +56,11 @@ def _array(name: str, extent: Extent) -> Array:
         raise RecordingError(f"it is cut short: its header promises {count:,} values. Copy it again")
     if not dtype.hasobject and count * dtype.itemsize < data.size:  # np.save was called twice on one file, say
         raise RecordingError("more bytes follow its array. Save each array in a file of its own")
-    is_complex = dtype.kind == "c" and dtype.itemsize <= 16
-    component = np.empty(0, dtype).real.dtype if is_complex else dtype
 
     def load() -> np.ndarray:
-        values = np.frombuffer(data.head(data.size), dtype).reshape(shape, order="F" if column_major else "C")
-        return values[..., None].view(component) if is_complex else values
+        return np.frombuffer(data.head(data.size), dtype).reshape(shape, order="F" if column_major else "C")
 
-    def storage() -> Mapped:
+    def storage(component: np.dtype) -> Mapped:
         return Mapped(data.file, component, [(data.offset, data.size // (2 * component.itemsize))])
 
-    return Array(name, shape, component, is_complex, load, storage, column_major)
+    return Array.of(name, shape, dtype, load, storage)._replace(column_major=column_major)

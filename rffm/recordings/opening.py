@@ -69,11 +69,8 @@ def recordings_in(path: Path, given: Given) -> list[Recording]:
 
 def _reader(path: Path) -> Reader:
     head, name = screening.extent_of(path).head(screening.HEAD_BYTES), path.name.lower()
-    if (
-        name.endswith((sigmf.META, sigmf.DATA))
-        or (name.endswith(sigmf.METAS) and b'"global"' in head)
-        or sigmf.metadata_of(path)
-    ):
+    is_metadata = name.endswith(sigmf.METAS) and b'"global"' in head
+    if is_metadata or name.endswith((sigmf.META, sigmf.DATA)) or sigmf.metadata_of(path):
         return sigmf.read_pair
     if not head:
         raise RecordingError("it holds no samples. Copy it again, or leave it out")
@@ -96,9 +93,8 @@ def _reader(path: Path) -> Reader:
 
 def is_capture(path: Path) -> bool:
     """Whether a search takes the file: by its extension, or by a header that only samples have."""
-    if re.sub(r"\.(gz|xz|bz2|zst|zip)$", "", path.name.lower()).endswith(
-        _CAPTURES
-    ):  # refused if compressed, not hidden
+    name = re.sub(r"\.(gz|xz|bz2|zst|zip)$", "", path.name.lower())  # a compressed capture is refused, and not skipped
+    if name.endswith(_CAPTURES):
         return True
     if re.fullmatch(_DOCUMENTS, path.name.lower()):
         return False

@@ -59,6 +59,7 @@ class Examples:
     snr: np.ndarray  # (N,) float32, in dB. Nominal: the generator's setting; NaN where unknown
     source: str | None = None  # the array or table that the labels came from
     splits: np.ndarray | None = None  # (N,) such as "train", where that table has such a column
+    sample_rate: float | None = None  # likewise
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,14 +62,10 @@ def check_download(head: bytes) -> None:
             raise RecordingError(problem)
 
 
-def is_text(head: bytes) -> bool:
-    return bool(re.fullmatch(rb"(\xef\xbb\xbf)?[\t\r\n -~]{64,}", head)) and b"\n" in head and len(set(head)) >= 8
-
-
 def check_bare(data: Extent) -> None:
     """Refuse bytes that should be nothing but samples, and are not."""
     check_download(head := data.head(HEAD_BYTES))
-    if is_text(head):
+    if re.fullmatch(rb"(\xef\xbb\xbf)?[\t\r\n -~]{64,}", head) and b"\n" in head and len(set(head)) >= 8:
         raise RecordingError("it is text. Save the samples in binary, such as complex64 in a .cf32, or leave it out")
     kinds = (kind for pattern, kind in (_HEADERS | CONTAINERS).items() if re.match(pattern, head, re.DOTALL))
     if kind := next(kinds, "VITA 49 packets" if _is_vita49(data, head) else None):

@@ -71,7 +71,7 @@ def _walk(file: BinaryIO, end: int) -> _Chunks:
             "it has no little-endian WAV header. If it is bare I/Q, name it for its dtype, as in .cs16"
         )
     chunks, at = _Chunks(), 12
-    for _ in range(limits.WAV_CHUNKS):
+    for _ in range(limits.CHUNKS):
         if len(head := os.pread(file.fileno(), 8, at)) < 8 or head.startswith(b"TAG"):
             return chunks
         name, size = struct.unpack("<4sI", head)
@@ -85,7 +85,7 @@ def _walk(file: BinaryIO, end: int) -> _Chunks:
         elif name in (b"fmt ", b"ds64", b"auxi"):
             chunks.bodies.setdefault(name, os.pread(file.fileno(), min(size, 1 << 13), at))
         at += size + size % 2
-    raise RecordingError(f"it has more than the limit of {limits.WAV_CHUNKS:,} chunks. Split the recording")
+    raise RecordingError(f"it has more than the limit of {limits.CHUNKS:,} chunks. Split the recording")
 
 
 def _data_size(file: BinaryIO, at: int, size: int, rest: int, chunks: _Chunks) -> int:

@@ -29,7 +29,12 @@ def test_detached_blue(tmp_path):
     assert_holds(rffm.open_recording(path))
 
 
-@pytest.mark.parametrize("array", [SAMPLES, SAMPLES.astype(">c16"), SAMPLES[None], np.asfortranarray(SAMPLES[:, None])])
+FIELDS = SAMPLES.view([("i", "<f4"), ("q", "<f4")])
+
+
+@pytest.mark.parametrize(
+    "array", [SAMPLES, FIELDS, SAMPLES.astype(">c16"), SAMPLES[None], np.asfortranarray(SAMPLES[:, None])]
+)
 def test_npy(array, tmp_path):
     assert_holds(rffm.open_recording(write(tmp_path / "a.npy", npy(array))))
     refused(tmp_path / "a.npy", "Give no datatype", datatype="ci8")

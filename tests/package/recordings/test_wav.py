@@ -99,5 +99,5 @@ def test_bytes_after_the_last_chunk_are_reported(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refusals(data, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "WAV_CHUNKS", 9)
+    monkeypatch.setattr(limits, "CHUNKS", 9)
     refused(write(tmp_path / "a.wav", data), message)
