@@ -391,7 +391,7 @@ def test_a_cuda_graph_would_copy_only_the_batch_and_the_settings(quick_compiler)
     inputs = quick_compiler[0].graph.find_nodes(op="placeholder")
     moving = [node.name for node in inputs if not node.meta["tensor_dict"].get("_dynamo_static_input_type")]
     assert len(inputs) > 20
-    assert [name for name in moving if not re.search("batch|settings|max_norm", name)] == []
+    assert [name for name in moving if not re.search("batch|controls", name)] == []
 
 
 def test_optimizer_state_loads_in_place():
