@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,9 +17,27 @@ from bench.jobs import Jobs
 from bench.mock_cuda.counts import Counts, Trace
 from rffm import apply
 from rffm.data import open_data
+from rffm.pretrain.ranks import Ranks
 from rffm.pretrain.trainer import Trainer, Validator
 
 Row = dict[str, Any]
+
+
+class FirstOfEight(Ranks):
+    """Rank 0, whose exchanges with the other seven cost nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.size = 8
+
+    def _exchange(self, value: Any, error: BaseException | None) -> list[Any]:
+        return [value] * self.size
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def from_first(self, checkpoint: Any) -> Any:
+        return checkpoint
 
 
 def row(counts: Counts) -> Row:
@@ -39,8 +58,13 @@ def last_call(owner: type, method: str) -> Iterator[Row]:
         yield found
 
 
-def training_row(trace: Trace) -> Row:
-    """Return the median step, with the whole run's graphs, violations and memory."""
+def training_row(job: Callable[[], object]) -> Row:
+    """Return the job's median step, with its graphs, violations and peak memory."""
+    torch.compiler.reset()  # which frees the last job's graphs
+    gc.collect()
+    torch.cuda.empty_cache()
+    with Trace() as trace:
+        job()
     whole = {"graphs": trace.total.graphs, "violations": trace.total.violations}
     return row(trace.median_step) | whole | {"reserved_gb": round(trace.peak_reserved / 1e9, 2)}
 
@@ -56,20 +80,18 @@ def warm_row(call: Callable[[], object]) -> Row:
 def rows(jobs: Jobs) -> Iterator[tuple[str, Row]]:
     for name, job, paths in ("recorded", jobs.recordings, [jobs.data]), ("generated", jobs.generated, []):
         with last_call(Validator, "__call__") as validation, last_call(Trainer, "snapshot") as checkpoint:
-            torch.compiler.reset()  # which frees the last job's graphs
-            torch.cuda.empty_cache()
-            with Trace() as trace:
-                job()
-        yield f"step on {name} batches", training_row(trace)
+            step = training_row(job)
+        yield f"step on {name} batches", step
         yield f"{name} batch", warm_row(functools.partial(open_data(paths, jobs.config)[0].at, 1, "cuda:0"))
         yield f"validation on {name} batches", validation
     yield "checkpoint", checkpoint
+    with mock.patch("rffm.pretrain.run.join_ranks", FirstOfEight):
+        step = training_row(jobs.recordings)
+    yield "step of one rank of eight", step
 
-    torch.compiler.reset()
-    torch.cuda.empty_cache()
-    with Trace() as trace:
-        classifier = jobs.finetune()
-    yield "finetune step", training_row(trace)
+    classifiers = []
+    yield "finetune step", training_row(lambda: classifiers.append(jobs.finetune()))
+    classifier = classifiers[0]
     embedder = apply.load_embedder(jobs.checkpoint)
     yield "embed", warm_row(lambda: apply.embed(embedder, jobs.data))
     yield "predict", warm_row(lambda: apply.predict(classifier, jobs.data))
