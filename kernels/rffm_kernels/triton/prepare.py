@@ -49,9 +49,15 @@ def _last(x, ROWS: tl.constexpr):
 
 
 @triton.jit
+def _flat(x):
+    """(ROWS, 1) to (ROWS,): Triton 3.6 fails to compile a scan over a column."""
+    return tl.sum(x, 1)
+
+
+@triton.jit
 def _running(x, before, ROWS: tl.constexpr):
     """The sums of patches 0 to i, from each patch's own and those of the tile before."""
-    return _last(before, ROWS) + tl.cumsum(x, 0)
+    return _last(before, ROWS) + tl.cumsum(_flat(x), 0)[:, None]
 
 
 @triton.jit
@@ -133,7 +139,8 @@ def _prepare_patches(
                 size = tl.sqrt(step_re * step_re + lag_im * lag_im)
                 step_re, step_im = tl.where(size > 0, step_re / size, 1.0), tl.where(size > 0, lag_im / size, 0.0)
                 whole_re, whole_im = _turned(zero + 1, zero, step_re, step_im, tl.full((1, 1), P, tl.int32), BITS)
-                so_far_re, so_far_im = tl.associative_scan((whole_re, whole_im), 0, _times)
+                so_far_re, so_far_im = tl.associative_scan((_flat(whole_re), _flat(whole_im)), 0, _times)
+                so_far_re, so_far_im = so_far_re[:, None], so_far_im[:, None]
                 turn_re, turn_im = _times(so_far_re, so_far_im, _last(turn_re, ROWS), _last(turn_im, ROWS))
                 from_re, from_im = _times(turn_re, turn_im, whole_re, -whole_im)  # as each patch begins
             for start in range(0, P, COLUMNS):
