@@ -105,7 +105,7 @@ def recordings_of(
             found = _from_arrays(array, related, kind) or _from_table(path, array, given, shards or stacks)
             if not found:
                 _refuse_unfit(array, related)
-        if (axes := _axes(array, found and len(found.labels), kind)) is None:
+        if (axes := _axes(array, len(found.labels) if found else None, kind)) is None:
             unclear.append(array.name)
             continue
         recording = _recording(path, kind, array, axes, found)
@@ -190,7 +190,7 @@ def _recording(path: Path, kind: str, array: Array, axes: list[int], found: Exam
     captures, examples = tuple(Capture(*span) for span in spans), found and dataclasses.replace(found, length=length)
     origins = Origins(f"{kind} header")
     recording = Recording(path, kind, Datatype.of(array.dtype), storage, captures, origins, examples=examples)
-    return recording.with_metadata(found and found.sample_rate, origin="table of labels")
+    return recording.with_metadata(found.sample_rate if found else None, origin="table of labels")
 
 
 @dataclass(frozen=True, eq=False)

@@ -116,7 +116,7 @@ def _values(body: memoryview, order: str) -> Any:
         (_, width), (_, text) = itertools.islice(elements, 2)
         names = np.frombuffer(text, f"S{_shape(width, order)[0]}").astype(str)
         fields = ((name, data) for name, (_, data) in zip(names, elements, strict=False) if data)
-        return {name: _array(data, functools.partial(memoryview, data), order) for name, data in fields}
+        return {name: _array(data, data.toreadonly, order) for name, data in fields}
     if bits & 0xFF == CELL:
         return np.array([_values(cell, order).item() for _, cell in itertools.islice(elements, math.prod(shape))])
     # MATLAB stores whole numbers in the narrowest type that holds them, whatever the variable's class.

@@ -17,15 +17,16 @@ _RECORDERS = (
     _GQRX,
     _SATDUMP,
     _SIGDIGGER,
+    r"^g\d+_(?P<frequency>\d{1,6}(\.\d{1,9})?m)_(?P<rate>\d{1,6}k)(?![a-z0-9.])",  # rtl_433
     r"^\d{8}t\d{6}z_(?P<frequency>\d{1,12})_(.*_)?iq$",  # KiwiSDR
     r"t\d\d_\d\d_\d\dz_(?P<kilohertz>\d{1,9}\.\d{1,3})_iq$",  # and its web page
     rf"-(?P<frequency>{_URH})hz-(?P<rate>{_URH})sps",  # URH, which writes 433_92MHz
 )
-# Words that mark a number as something else: another quantity in Hz, or one that is never in Hz.
-_COUNT = r"n|num|samples|points|pts|fft|len|length|dist|distance|alt|height|wide"
+# Words that mark a number as something else. Only the first few come before one that is as large as 433M.
+_WIDTH = r"bw|bandwidth|span|if|offset|shift|step"
 _OTHER = (
-    r"bw|bandwidth|span|rbw|if|dev|deviation|offset|cfo|shift|spacing|scs|step|tone|baud|sym|symbols?|bits?|chips?"
-    rf"|(?:data|frame)(?=[-_ ]?rate)|{_COUNT}"
+    rf"{_WIDTH}|wide|rbw|dev|deviation|cfo|spacing|scs|tone|filter|cutoff|lpf|prf|baud|bps|syms?|symbols?|bits?|chips?"
+    r"|(?:data|frame)(?=[-_ ]?rate)|n|num|samples|frames|packets|points|pts|fft|len|length|dist|distance|alt|height"
 )
 _NUMBER = re.compile(
     rf"""(?<![a-z0-9.])(?<![a-z]_[-+])  # a number with a sign is an offset
@@ -64,9 +65,9 @@ def parse_name(stem: str, known_rate: float | None = None) -> tuple[float | None
         plain = marked or unit == "sps" or (value > FASTEST_RATE and number["after"] != "samples")
         # "8sps" is samples per symbol, and "8k" the size of an FFT.
         small = value < (1000 if unit == "sps" else 10_000 if number["bare"] and not marked else 0)
-        # The word before a number is not about it in 50k_baud_433M, nor in iq_samples_433M.
-        counts = re.fullmatch(_COUNT, (number["other"] or "").lower())
-        other = number["other"] and not ((plain and number.start() == claimed) or (counts and (plain or unit)))
+        # The word before a number is not about it in 125k_bw_1Msps, nor in iq_samples_433M.
+        too_large = value > FASTEST_RATE and not re.fullmatch(_WIDTH, (number["other"] or "").lower())
+        other = number["other"] and not (too_large or (plain and number.start() == claimed))
         if number["after"] and not (plain or other):
             claimed = number.start("after")
         if other or (number["after"] and not plain) or metres or unclear or small:

@@ -127,7 +127,7 @@ def _validated(model: type[T], fields: Any, place: str, faults: list[str]) -> T 
         faults.append(f"{place}{key and '.'}{key}: {cause}")
         if key.endswith(_LAYOUT) or (key.endswith("start") and "header_bytes" in str(fields)):
             raise RecordingError(f"{faults[-1]}. Correct the metadata")
-    if any(not key or key.endswith(("start", "count")) for key in bad):
+    if "" in bad or (model is AnnotationSegment and any(key.endswith(("start", "count")) for key in bad)):
         return None
     return _validated(model, {key: value for key, value in fields.items() if key not in bad}, place, faults)
 

@@ -226,6 +226,14 @@ def test_one_bad_annotation_leaves_the_others(tmp_path):
         assert [x[:4] for x in rffm.open_recording(path, "ci8").annotations] == [(7, 4, "a", 20)]
 
 
+def test_a_frequency_does_not_spread_over_a_bad_capture(tmp_path):
+    path = write_sigmf(
+        tmp_path / "a", INT8, [{"sample_start": 0, "frequency": 1}, {"sample_start": "x", "frequency": 2}]
+    )
+    with pytest.warns(RecordingWarning):
+        assert rffm.open_recording(path, "ci8").captures == ((0, 64, None),)
+
+
 def test_a_header_never_passes_for_samples(tmp_path):
     refused(write_sigmf(tmp_path / "a", INT8, [{"header_bytes": "some"}]), "header_bytes", datatype="ci8")
     refused(write_sigmf(tmp_path / "b", b"RIFF\0\0\0\0WAVE" + INT8), "starts as a WAV file")
