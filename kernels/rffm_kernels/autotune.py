@@ -51,7 +51,8 @@ class Worker:
         """Return the answer to a request, or a rejection if that made the worker hang or crash."""
         with self.lock:
             while self.has_answered or not self.failure:  # one that never worked is not started again
-                process = self.process = self.process or self._start()
+                was_idle, process = self.process is not None, self.process or self._start()
+                self.process = process
                 try:
                     self.connection.send(request)
                     answer, self.has_answered = self.connection.recv(), True
@@ -66,7 +67,7 @@ class Worker:
                     self.output.seek(0)
                     if status in FATAL:
                         return Measurement(rejection=FATAL[status], fatal=True)
-                    if status:
+                    if status or not was_idle:
                         self.failure = last_line(self.output.read()) or f"exit status {status}"
                         break
             raise WorkerError(self.failure)

@@ -36,6 +36,8 @@ def _project_qkv(
         )  # fmt: skip
         raw = projected.to(v_ptr.dtype.element_ty)
         row, column = tile_indices(first_row, 0, ROWS, COLUMNS)
+        if not PERSISTENT:
+            tl.store(scales_ptr + row, scale, (row < tokens) & (across == 0))
 
         is_query, is_value = across * HEADS < HQ, across * HEADS >= HQ + HKV
         raw_ptr = raw_q_ptr if is_query else v_ptr if is_value else raw_k_ptr
@@ -53,8 +55,8 @@ def _project_qkv(
             a, b = norm_rope(a.to(tl.float32), b.to(tl.float32), gain_a, gain_b, cos, sin, HEAD, eps)
             at = token * stride + first + stacked % HEADS * HEAD + half
             write_halves((q_ptr if is_query else k_ptr) + at, a, b, live, HALF)
-        # Last, because Triton fails to flatten a loop whose body ends in a branch.
-        tl.store(scales_ptr + row, scale, (row < tokens) & (across == 0))
+        if PERSISTENT:  # last, because Triton fails to flatten a loop whose body ends in a run-time branch
+            tl.store(scales_ptr + row, scale, (row < tokens) & (across == 0))
 
 
 def attention_block_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:

@@ -6,19 +6,25 @@ from rffm_kernels.variants import Tile, Variant
 
 # A default leaves the registers and shared memory for a second program on the SM, so that one's epilogue hides behind
 # the other's main loop.
-_LIGHT_EPILOGUE = Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8, 3)
+_LIGHT_EPILOGUE = Tile(128, 128, 64, 8, 3), Tile(64, 128, 64, 4, 3), Tile(256, 128, 64, 16, 3)
 _HEAVY_EPILOGUE = Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 4)  # 256 x 128 would spill
 _PERSISTENT = Tile(128, 128, 64, 8, 4, persistent=1), Tile(64, 128, 64, 4, 3, persistent=2)
 _GEMMS = {
     "project_qkv": (*_HEAVY_EPILOGUE, *_PERSISTENT),
     "project_swiglu": (
         *_LIGHT_EPILOGUE,
+        Tile(128, 256, 64, 8, 3),
         Tile(128, 256, 64, 8, 3, persistent=1),
         Tile(128, 128, 64, 8, 3, persistent=2),
     ),
     "project_swiglu_backward": (*_HEAVY_EPILOGUE, *_PERSISTENT),
-    "project_residual": (*_LIGHT_EPILOGUE, *_PERSISTENT, Tile(256, 128, 64, 8, 3, persistent=1)),
-    "project_norm_backward": (*_HEAVY_EPILOGUE, *_PERSISTENT),
+    "project_residual": (
+        *_LIGHT_EPILOGUE,
+        Tile(128, 256, 32, 8, 4),
+        *_PERSISTENT,
+        Tile(256, 128, 64, 16, 3, persistent=1),
+    ),
+    "project_norm_backward": (*_HEAVY_EPILOGUE, Tile(128, 128, 64, 16, 4, persistent=1)),
 }
 _ATTENTION = {
     "attention_forward": (Tile(64, 64, 0, 4, 2), Tile(128, 64, 0, 8, 2), Tile(64, 32, 0, 4, 3)),
@@ -28,7 +34,7 @@ _ATTENTION = {
 # At head width 128, the accumulators take twice the registers.
 _WIDE_HEADS = {
     "attention_forward": (Tile(64, 32, 0, 4, 3), Tile(128, 64, 0, 8, 2), Tile(64, 64, 0, 4, 2)),
-    "attention_backward_q": (Tile(64, 32, 0, 4, 2), Tile(128, 32, 0, 8, 2), Tile(64, 32, 0, 4, 3)),
+    "attention_backward_q": (Tile(64, 32, 0, 4, 2), Tile(128, 16, 0, 8, 3), Tile(64, 32, 0, 4, 3)),
     "attention_backward_kv": (Tile(16, 128, 0, 8, 3), Tile(32, 64, 0, 8, 2), Tile(16, 128, 0, 8, 2)),
 }
 KERNELS = {
