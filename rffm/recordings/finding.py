@@ -112,11 +112,10 @@ def survey(
             found.problems.append(str(error))
     else:
         found = search.open(files, Given(parsed, bool(force)))
-    if parsed and force is None:
-        if not any(x.datatype == parsed for x in found.recordings):
-            notes += _note("datatype", parsed.name, _REPLACES, [x for x in found.recordings if x.format in _DECLARED])
-            found = search.open(files, Given(parsed, True))
-        notes += _note("datatype", parsed.name, "is not used for these, which state their own", found.recordings)
+    if parsed and force is None and not any(x.datatype == parsed for x in found.recordings):
+        notes += _note("datatype", parsed.name, _REPLACES, [x for x in found.recordings if x.format in _DECLARED])
+        found = search.open(files, Given(parsed, True))
+        notes += _note("datatype", parsed.name, "is not used for these, whose header fixes theirs", found.recordings)
 
     recordings = [*dict.fromkeys(entry for entry in entries if isinstance(entry, Recording)), *found.recordings]
     values = {"sample_rate": sample_rate, "center_frequency": center_frequency, "bandwidth": bandwidth}

@@ -23,8 +23,7 @@ def test_a_folder_gives_each_capture_once(tmp_path):
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
     own = {"a.cu8": "cu8", "c.sigmf-data": "ci8", "other.bin": "ci8", "e.bin": "ci16_le"}
     expected = own | {"b.bin": "cu16_le", "c.raw": "cu16_le"}
-    with pytest.warns(RecordingWarning, match="is not used for these"):
-        assert sorted(types([tmp_path, tmp_path / "deep"], "cu16_le")) == sorted(expected.items())
+    assert sorted(types([tmp_path, tmp_path / "deep"], "cu16_le")) == sorted(expected.items())
     assert dict(types([tmp_path], "cu16_le", force=True)) == dict.fromkeys(expected, "cu16_le") | {"e.bin": "ci16_le"}
 
 
@@ -46,15 +45,14 @@ def test_a_given_rate_always_wins_and_a_datatype_unless_it_fits_some_files(tmp_p
         assert found() == [("cu16_le", 1e6), ("ci16_le", 1e6)]
     replaced, fixed, rate = (str(warning.message) for warning in caught)
     assert "replaces what these state: a_250k.cu8 (cu8)" in replaced
-    assert "state their own: b.wav (ci16_le)" in fixed
+    assert "header fixes theirs: b.wav (ci16_le)" in fixed
     assert "replaces what these state: a_250k.cu8 (250000.0), b.wav (48000.0)" in rate
     assert found(force=False) == [("cu8", 250e3), ("ci16_le", 48e3)]
 
     write(tmp_path / "c.raw", bytes(8))
     with pytest.warns(RecordingWarning) as caught:
         assert found() == [("cu8", 1e6), ("ci16_le", 1e6), ("cu16_le", 1e6)]
-    assert "state their own: a_250k.cu8 (cu8), b.wav (ci16_le)" in str(caught[0].message)
-    assert str(caught[1].message) == rate
+    assert [str(warning.message) for warning in caught] == [rate]
     assert found(force=False) == [("cu8", 250e3), ("ci16_le", 48e3), ("cu16_le", 1e6)]
     assert found(force=True) == [("cu16_le", 1e6), ("ci16_le", 1e6), ("cu16_le", 1e6)]
 
