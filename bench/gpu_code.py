@@ -14,6 +14,7 @@ import typer
 import rffm
 from bench.stand_in import StandInDriver, allow_triton, dry_step, resources
 from rffm.runtime import sizes_of
+from rffm_kernels import prepare_patches
 from rffm_kernels.autotune import search_space
 from rffm_kernels.equivalence import results
 from rffm_kernels.table import OPS, Draw
@@ -34,6 +35,8 @@ def launch(arch: int, job: str) -> None:
     allow_triton(fused=part != "unfused")
     if part in ("fused", "unfused"):
         dry_step(preset, layers=2, batch_size=1)()
+        stored = torch.zeros(1, 2, sizes_of(rffm.load_config(preset)).patch_elements, dtype=torch.int8)
+        prepare_patches(stored, torch.zeros(1, dtype=torch.int64), True, True, stored.bool(), "triton")
     elif part in ("tiles", "tma"):
         sizes = sizes_of(rffm.load_config(preset))._replace(spare_memory=1)
         for op in map(OPS.get, KERNELS):

@@ -98,7 +98,7 @@ def new_folder(path: str | Path) -> Iterator[Path]:
         partial.mkdir(parents=True, exist_ok=True)
         with locked(partial):
             if not existed:
-                cleanup.callback(lambda: any(path.iterdir()) or path.rmdir())
+                cleanup.callback(lambda: None if any(path.iterdir()) else path.rmdir())
             cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # NFS keeps an open file, so unlock first
             _discard(path)
             try:

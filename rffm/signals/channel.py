@@ -12,6 +12,7 @@ from rffm.signals.draws import Stream, between, check_seeds, keys_of, normal, un
 from rffm.signals.planes import LEAD, SINC, TAPS, energy, pair, planes_of, rows_at_once, shape, turned
 from rffm.transfers import upload
 
+FIELDS = tuple(Impairments.model_fields)  # their order picks each one's random number
 ECHOES = 4
 LAST_ECHO_DB = -10  # beside the first; the power falls exponentially with the delay
 
@@ -19,7 +20,7 @@ Drawn = dict[str, Tensor]  # for each field of Impairments that is on, its (B, 1
 
 
 def draw(keys: Tensor, impairments: Impairments) -> Drawn:
-    ranges = vars(impairments)  # in the order of the fields, which picks each one's random number
+    ranges = {name: getattr(impairments, name) for name in FIELDS}
     fractions = uniform(keys, Stream.CHANNEL, len(ranges)).double().split(1, dim=1)
     return {name: between(ranges[name], x) for name, x in zip(ranges, fractions, strict=True) if ranges[name]}
 
