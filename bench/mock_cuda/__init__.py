@@ -105,7 +105,10 @@ def _stubs() -> str:
     """Return C source in which each CUDA call of torch and Triton succeeds. The library's own definitions win."""
     libraries = [_installed(f"torch/lib/lib{name}.so") for name in TORCH_LIBRARIES]
     imports = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *libraries], text=True)
-    names = {*re.findall(r" U ((?:__cuda|cuda|cublas|cufft|cusolverDn|cu(?!File)[A-Z])\w*)", imports), *TRITON_CALLS}
+    names = {
+        *re.findall(r" U ((?:__cuda|cuda|cublas|cufft|cusolverDn|cusparse|cu(?!File)[A-Z])\w*)", imports),
+        *TRITON_CALLS,
+    }
     results = {name: "mock_gemm()" if re.search("[gG]em[mv]", name) else "0" for name in sorted(names)}
     stubs = (f"__attribute__((weak)) int {name}(void) {{ return {result}; }}" for name, result in results.items())
     return "\n".join(["int mock_gemm(void);", *stubs])
