@@ -4,11 +4,11 @@ from . import nn as nn
 from . import pretrain as pretrain
 from . import signals as signals
 from .batch import PatchBatch as PatchBatch
+from .batch import prepare_batch as prepare_batch
 from .checkpoint import load_pretrained as load_pretrained
 from .checkpoint import load_task as load_task
 from .config import Config as Config
 from .config import load_config as load_config
-from .data import prepare_batch as prepare_batch
 from .errors import ConfigError as ConfigError
 from .errors import NonFiniteError as NonFiniteError
 from .errors import RecordingError as RecordingError

@@ -12,4 +12,3 @@ from .encoder import Encoder as Encoder
 from .factory import build_dataset as build_dataset
 from .generated import generate_dataset as generate_dataset
 from .labelled import load_labelled as load_labelled
-from .prepare import prepare_batch as prepare_batch

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from rffm import signals
-from rffm.batch import PREFIX_LENGTH, PatchBatch
+from rffm.batch import PREFIX_LENGTH, PatchBatch, scaled_batch
 from rffm.config import Config, DataConfig, SourceConfig
 from rffm.config.loading import anchored
 from rffm.config.schema import Description
 from rffm.data.contents import is_constant
-from rffm.data.prepare import scaled_batch
 from rffm.data.segments import Segments
 from rffm.data.sources import DRAWS, Generated, Recorded, Windows, seeds_of, view_seeds
 from rffm.data.split import split_segments

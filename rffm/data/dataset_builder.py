@@ -11,8 +11,6 @@ from rffm.data.columns import check_names
 from rffm.data.dataset import Dataset
 from rffm.errors import ArgumentError, check_count, listed
 
-IMMUTABLE = str, int, float, np.number
-
 
 class DatasetBuilder:
     """Every example has `n` samples and the metadata `keys`. Where they are not given, the first example decides."""
@@ -45,15 +43,14 @@ class DatasetBuilder:
             for problem, names in ("lacks the", keys - row.keys()), ("has the extra", row.keys() - keys):
                 if names:
                     raise ArgumentError(f"the example {problem} metadata {listed(sorted(names))}")
-        values = [value if isinstance(value, IMMUTABLE) else copy.deepcopy(value) for value in row.values()]
-        for key, value in zip(row, values, strict=True):
+        for key, value in copy.deepcopy(row).items():
             self._columns[key].append(value)
         self._n, self._keys = n, keys
         self._samples.append(samples.copy())
         return self
 
     def build(self) -> Dataset:
-        """Its columns are I, Q, and the keys in sorted order."""
+        """Return the Dataset. Its columns are I, Q, and the keys in sorted order."""
         if not self._samples:
             raise ArgumentError("there are no examples to build a dataset from. Call add first")
         return Dataset.from_numpy(np.array(self._samples), **dict(sorted(self._columns.items())))

@@ -6,9 +6,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from rffm.batch import PREFIX_LENGTH, PatchBatch
+from rffm.batch import PREFIX_LENGTH, PatchBatch, as_tensor, prepare_batch
 from rffm.config import Config
-from rffm.data.prepare import as_tensor, prepare_batch
 from rffm.errors import RffmError
 from rffm.transfers import upload
 

@@ -16,11 +16,10 @@ from torch import Tensor
 
 from rffm.config.impairments import CHANNEL, MAX_CLOCK_OFFSET_PPM, Impairments
 from rffm.errors import RffmError
-from rffm.signals import channel, waveforms
+from rffm.signals import channel
 from rffm.signals.draws import Stream, check_seeds, keys_of, uniform
-from rffm.signals.modulations import MODULATIONS, look_up
+from rffm.signals.modulations import MODULATIONS, Family, Rows, burst_gate, look_up
 from rffm.signals.planes import ROLL_OFFS, SINC, TAPS, energy, pair, planes_of, rows_at_once, shape
-from rffm.signals.waveforms import Family, Rows
 from rffm.transfers import upload
 from rffm_kernels.torch_internals import dynamo_config
 
@@ -147,14 +146,14 @@ def _generate(
     if groups is None:
         views = [(family, rows_of(slice(None), end)) for (family, _), end in zip(table.families, ends, strict=True)]
         sent = _send_every_family(views, table.family[settings.labels, None], settings.pulse)
-        sent = sent * torch.where(table.burst[settings.labels, None], waveforms.burst_gate(keys, past, samples), 1)
+        sent = sent * torch.where(table.burst[settings.labels, None], burst_gate(keys, past, samples), 1)
     else:
         sent = torch.empty(2, len(seeds), past + samples, dtype=torch.float32, device=seeds.device)
         for (family, _), end, group in zip(table.families, ends, groups[:-1], strict=True):
             for picked in group.split(at_once) if len(group) else ():
                 sent[:, picked] = _send(family, rows_of(picked, end), settings.pulse[picked])
         if len(bursts := groups[-1]):
-            sent[:, bursts] *= waveforms.burst_gate(keys[bursts], past, samples)
+            sent[:, bursts] *= burst_gate(keys[bursts], past, samples)
 
     received = sent.new_empty(len(seeds), samples, 2)
     for first in range(0, len(seeds), at_once):

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rffm_kernels.reference.prepare import RUNNING_F, WINDOW_F
+from rffm_kernels.triton.formulas import row_sums
 
 TILE = 1024  # samples: as int8, 16 bytes for each thread of four warps
 
@@ -36,11 +37,6 @@ def _delayed(x, last, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     before = tl.gather(flat, tl.maximum(tl.where(at % COLUMNS == 0, at - COLUMNS + columns, at) - 1, 0), 0)
     before = tl.reshape(tl.where(at == 0, last, before), (ROWS, COLUMNS)).to(tl.float64)
     return before, tl.sum(tl.where(at == (ROWS - 1) * COLUMNS + columns - 1, flat, 0.0))
-
-
-@triton.jit
-def _sum(x):
-    return tl.sum(x, 1, keep_dims=True)
 
 
 @triton.jit
@@ -108,8 +104,9 @@ def _prepare_patches(
             before_q, last_q = _delayed(q, last_q, tl.minimum(P - start, COLUMNS), ROWS, COLUMNS)
             i, q = i.to(tl.float64), q.to(tl.float64)
             re, im = _times(before_i, before_q, i, -q)  # conjugated, so that it turns the signal back
-            own_i, own_q, own_re, own_im = own_i + _sum(i), own_q + _sum(q), own_re + _sum(re), own_im + _sum(im)
-            own_ii, own_qq, own_iq = own_ii + _sum(i * i), own_qq + _sum(q * q), own_iq + _sum(i * q)
+            own_i, own_q = own_i + row_sums(i), own_q + row_sums(q)
+            own_re, own_im = own_re + row_sums(re), own_im + row_sums(im)
+            own_ii, own_qq, own_iq = own_ii + row_sums(i * i), own_qq + row_sums(q * q), own_iq + row_sums(i * q)
 
         seen = tl.maximum(tl.minimum((patch.to(tl.int64) + 1) * P, length), 1)
         n, removed = seen.to(tl.float64), zero
