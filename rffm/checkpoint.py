@@ -33,7 +33,7 @@ FORMAT_1: dict[str, Any] = {
     "config": {
         "data": {"replace_metadata": False, "split": "shuffle", "skip": "nothing", "remove_dc": False},
     },
-    "classifier": {"remove_dc": False},
+    "classifier": {"remove_dc": False, "inputs": "faint clips"},
 }
 
 

@@ -9,6 +9,9 @@ from .embedding import embed as embed
 from .embedding import write_embeddings as write_embeddings
 from .exporting import export_onnx as export_onnx
 from .exporting import export_transformers as export_transformers
+from .monitor import Event as Event
+from .monitor import Monitor as Monitor
+from .prediction import find_transmissions as find_transmissions
 from .prediction import predict as predict
 from .prediction import write_predictions as write_predictions
 from .training import finetune as finetune

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from rffm.apply.classifier import Classifier
+from rffm.apply.classifier import Classifier, WithEmbedding
 from rffm.apply.embedder import Embedder
 from rffm.apply.outputs import claim_file
 from rffm.batch import PREFIX_LENGTH
@@ -26,10 +26,11 @@ from rffm.nn.model import CLDNN, Model
 TOLERANCE = 2e-3  # of the largest output
 
 
-def export_onnx(model: Model, out: str | Path) -> float:
+def export_onnx(model: Model, out: str | Path, unknown: bool = False) -> float:
     """Write any classifier or embedder as a new file, if onnxruntime agrees with it. Returns their relative difference.
 
-    The input `iq` is float32 (batch, 1, 2, T). The output is `logits`, or an embedder's `vectors`.
+    The input `iq` is float32 (batch, 1, 2, T). The output is `logits`, or an embedder's `vectors`. A classifier of
+    transmissions, or any with `unknown`, has a second output: the whitened `embedding`, which tells what is unknown.
     """
     try:
         import onnxruntime
@@ -38,15 +39,25 @@ def export_onnx(model: Model, out: str | Path) -> float:
     except ImportError as error:
         raise RffmError("ONNX export needs more packages: pip install onnx onnxruntime onnxscript") from error
     path, x = claim_file(out), _examples(model.input_samples)
-    graph = _trace(_exportable(model), x[:2], "vectors" if isinstance(model, Embedder) else "logits")
-    ClearMetadataAndDocStringPass()(graph.model)  # each node has a stack trace, with the paths of this machine
+    calibration = model.calibration if isinstance(model, Classifier) else None
+    if unknown and not calibration:
+        raise RffmError("this model has no threshold for unknown. A classifier that is trained now gets one")
+    metadata, names, plain = {}, ["vectors" if isinstance(model, Embedder) else "logits"], _exportable(model)
+    expected: tuple[Tensor, ...] = (model.outputs(x),)
     if isinstance(model, Classifier):
-        graph.model.metadata_props.update({key: json.dumps(x) for key, x in model.card.model_dump().items()})
+        metadata = model.card.model_dump() | (calibration.described(model.reject) if calibration else {})
+        if calibration and (unknown or model.card.inputs == "transmissions"):
+            names, plain = [*names, "embedding"], _Whitened(plain, calibration.whitening)
+            expected = plain.split(WithEmbedding(model).outputs(x))
+    graph = _trace(plain, x[:2], names)
+    ClearMetadataAndDocStringPass()(graph.model)  # each node has a stack trace, with the paths of this machine
+    graph.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     with atomically(path) as partial:
         graph.save(partial, external_data=False)
-        session, expected = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"]), model.outputs(x)
-        found = [torch.from_numpy(session.run(None, {"iq": part.numpy()})[0]) for part in (x[:1], x[1:])]
-        difference = float((torch.cat(found) - expected).abs().max() / expected.abs().max().clamp_min(1e-6))
+        session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+        runs = [map(torch.from_numpy, session.run(None, {"iq": part.numpy()})) for part in (x[:1], x[1:])]
+        pairs = zip(map(torch.cat, zip(*runs, strict=True)), expected, strict=True)
+        difference = float(torch.stack([(a - b).abs().max() / b.abs().max().clamp_min(1e-6) for a, b in pairs]).max())
         if not difference <= TOLERANCE:
             raise RffmError(f"onnxruntime differs from the model by {difference:.1e}, so {path} was not written")
     return difference
@@ -84,7 +95,7 @@ def export_transformers(model: Classifier | Embedder, out: str | Path) -> None:
         (folder / "tokens.safetensors").write_bytes(save(weights))
 
 
-def _exportable(model: Model) -> Model:
+def _exportable(model: Model) -> Any:
     """Return a copy on the CPU that is good only for export."""
     twin = copy.deepcopy(model).cpu().float()
     for module in list(twin.modules()):
@@ -106,6 +117,22 @@ class _PatchesOnly(nn.Module):
         return F.pad(self.backbone(tokens[:, PREFIX_LENGTH:]), (0, 0, PREFIX_LENGTH, 0))
 
 
+class _Whitened(nn.Module):
+    """A classifier's logits, and its embedding in the coordinates where distances from the classes are measured."""
+
+    def __init__(self, classifier: Any, whitening: Tensor) -> None:
+        super().__init__()
+        self.model, self.whitening = WithEmbedding(classifier), nn.Buffer(whitening)
+        self.eval()
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.split(self.model(x))
+
+    def split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        width = len(self.whitening)
+        return outputs[:, :-width], outputs[:, -width:] @ self.whitening
+
+
 class _OnnxGRU(nn.Module):
     """ONNX's own op, in place of an unrolled loop. Its gates are update, reset, new; torch's are reset, update, new."""
 
@@ -123,13 +150,13 @@ class _OnnxGRU(nn.Module):
         return states[:, 0].transpose(0, 1), None
 
 
-def _trace(model: Model, x: Tensor, output: str) -> Any:
+def _trace(model: nn.Module, x: Tensor, outputs: list[str]) -> Any:
     batch, disabled = torch.export.Dim("batch"), logging.root.manager.disable
     logging.disable(logging.WARNING)  # the exporter has much to say of itself
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             return torch.onnx.export(
-                model, (x,), input_names=["iq"], output_names=[output], dynamic_shapes=({0: batch},), verbose=False
+                model, (x,), input_names=["iq"], output_names=outputs, dynamic_shapes=({0: batch},), verbose=False
             )
     except torch.onnx.OnnxExporterError as error:
         raise RffmError(f"this model has no form in ONNX: {error.__cause__ or error}") from error

@@ -31,9 +31,9 @@ def claim_file(path: str | Path) -> Path:
 
 
 @contextlib.contextmanager
-def windows_table(folder: Path, columns: Sequence[str]) -> Iterator[Callable[[Sequence[object]], None]]:
-    """A function that adds a row to a new `windows.csv`."""
-    with (folder / "windows.csv").open("x", newline="", encoding="utf-8", errors="surrogateescape") as file:
+def new_table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Sequence[object]], None]]:
+    """Yield a function that adds a row to a new CSV file."""
+    with path.open("x", newline="", encoding="utf-8", errors="surrogateescape") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
         yield lambda row: writer.writerow(map(_cell, row))

@@ -3,20 +3,27 @@
 import hashlib
 import math
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rffm.apply.classifier import Classifier
+from rffm.apply.calibration import Calibration, Views, calibrate
+from rffm.apply.classifier import Classifier, WithEmbedding
 from rffm.apply.preparation import without_dc
 from rffm.batch import PREFIX_LENGTH, LabelledBatch
 from rffm.config import Config, ModelConfig, validate
 from rffm.config.classifier import ClassifierConfig
+from rffm.config.impairments import Impairments, Range
 from rffm.config.schema import Machine
-from rffm.data.columns import ORIGIN
+from rffm.data.channels import MOST_WINDOWS, evenly
+from rffm.data.columns import CLIP, ORIGIN, RECORDING, TRANSMISSION
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
+from rffm.data.transmissions import jittered, read_with_noise, windows_of
+from rffm.nn.inference import examples_at_once, infer
+from rffm.signals import impair
 
 FEWEST_STEPS, FEWEST_EPOCHS = 1000, 10
 BATCH_SIZES = 24, 512
@@ -25,6 +32,8 @@ BACKBONE_RATE, PROBE_RATE = 1.5e-3, 1e-2  # learning rates. An architecture has 
 MOST_HELD_OUT = 0.4  # of a class's windows
 CARRIER_MARGIN = 0.3  # of accuracy: by more than that, the carrier is what tells the classes apart
 SAMPLED_ROWS = 1000
+JUDGED_TRANSMISSIONS = 100  # of training, and of those held out
+CALIBRATION_SNRS = 22.0, 12.0  # dB: the threshold allows for a receiver that hears less well than those of training
 
 
 def run_config(config: ClassifierConfig, classifier: Classifier, examples: int) -> Config:
@@ -58,8 +67,10 @@ def run_config(config: ClassifierConfig, classifier: Classifier, examples: int) 
 class BalancedBatches:
     """Draws a class, each as often as any other, and then one of its windows."""
 
-    def __init__(self, data: Dataset, le: Encoder, targets: Tensor, config: Config) -> None:
-        self.data, self.targets, self.config = data, targets, config
+    def __init__(self, data: Dataset, le: Encoder, targets: Tensor, config: Config, snr_db: Range = None) -> None:
+        """The windows of transmissions get their noise here, at `snr_db`, because it has to pass their filters."""
+        self.data, self.targets, self.config, self.snr_db = data, targets, config, snr_db
+        self._size = data.input_samples
         self._rows = np.argsort(labels := data.labels(le), kind="stable")
         _, self._firsts, self._counts = np.unique(labels[self._rows], return_index=True, return_counts=True)
         self.positions = PREFIX_LENGTH + config.data.patches
@@ -69,8 +80,15 @@ class BalancedBatches:
             generator, size = np.random.default_rng([self.config.seed, step]), self.config.data.batch_size
             classes = generator.integers(len(self._counts), size=size)
             rows = self._rows[self._firsts[classes] + generator.integers(self._counts[classes])][examples]
-            seeds = torch.from_numpy(generator.integers(2**53, size=size)[examples])
-            yield LabelledBatch(self.data.signals(rows), self.targets[rows], seeds, self.positions).to(device)
+            seeds = generator.integers(2**53, size=size)[examples]
+            x = self.signals(rows, seeds)
+            yield LabelledBatch(x, self.targets[rows], torch.from_numpy(seeds), self.positions).to(device)
+
+    def signals(self, rows: np.ndarray, seeds: np.ndarray) -> Tensor:
+        if not self.snr_db:
+            return self.data.signals(rows)
+        windows, snr_db = jittered(windows_of(self.data)[rows], seeds), np.interp(seeds, (0, 2**53), self.snr_db)
+        return torch.from_numpy(read_with_noise(windows, self._size, seeds, snr_db, (seeds >> 36) % 2 == 0))
 
     def digest(self) -> str:
         """Return a hash of the targets, of where the windows lie, and of the samples of some."""
@@ -113,6 +131,53 @@ def carrier_decides(training: Dataset, validation: Dataset, le: Encoder, remove_
         np.mean(labels[torch.cdist(x, y).argmin(1).numpy()] == truth) for x, y in zip(asked, known, strict=True)
     )
     return bool(by_carrier > by_shape + CARRIER_MARGIN)
+
+
+def calibrated(
+    classifier: Classifier, batches: BalancedBatches, validation: Dataset | None, config: ClassifierConfig
+) -> Calibration:
+    """Return the calibration from samples of the training and the held-out data, as they are and in more noise."""
+    model, le, random = WithEmbedding(classifier), classifier.encoder, np.random.default_rng(config.seed)
+    clearer, fainter = ([snr_db] if config.data.augment.snr_db else [] for snr_db in CALIBRATION_SNRS)
+
+    def heard(data: Dataset, rows: np.ndarray, snr_db: float | str | None) -> Tensor:
+        seeds = random.integers(2**53, size=len(rows))
+        if snr_db is None:
+            return data.signals(rows)
+        if not batches.snr_db:
+            impairments = config.data.augment if snr_db == "augmented" else Impairments(snr_db=snr_db)
+            return impair(data.signals(rows)[:, 0], torch.from_numpy(seeds), impairments)[:, None]
+        if snr_db == "augmented":
+            return batches.signals(rows, seeds)
+        levels, gated = np.full(len(rows), snr_db), np.full(len(rows), snr_db in clearer)
+        return torch.from_numpy(read_with_noise(windows_of(data)[rows], model.input_samples, seeds, levels, gated))
+
+    def views(data: Dataset, rows: np.ndarray, groups: np.ndarray, snrs: list[Any]) -> Views:
+        parts = np.split(rows, range(count := examples_at_once(model), len(rows), count))
+        x = (heard(data, part, snr_db) for snr_db in snrs for part in parts)
+        outputs = torch.cat([outputs for _, outputs in infer(model, enumerate(x))])
+        groups = np.concatenate([groups + view * (groups.max() + 1) for view in range(len(snrs))])
+        labels = np.tile(data.labels(le)[rows], len(snrs))
+        return Views(*outputs.tensor_split([len(le)], 1), torch.from_numpy(groups), torch.from_numpy(labels))
+
+    known = views(batches.data, *_judged(batches.data, le, random), [None, "augmented", *fainter])
+    rows, groups = _judged(data := validation or batches.data, le, random)
+    clips = data.df.iloc[rows].filter([RECORDING, CLIP])
+    units = len(clips.drop_duplicates()) if clips.size else len(rows)
+    return calibrate(known, views(data, rows, groups, [None, *clearer, *fainter]), units, not validation)
+
+
+def _judged(data: Dataset, le: Encoder, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of a sample of each class's transmissions, or else of its windows, and the group of each."""
+    labels, pooled = data.labels(le), TRANSMISSION in data.df
+    units = data.df[TRANSMISSION].to_numpy() if pooled else np.arange(len(data))
+    each, groups = max((JUDGED_TRANSMISSIONS if pooled else SAMPLED_ROWS) // len(le), 4), []
+    for label in np.unique(labels):
+        for unit in random.permutation(np.unique(units[labels == label]))[:each]:
+            rows = np.flatnonzero(units == unit) if pooled else np.array([unit])
+            rows = rows[np.argsort(windows_of(data).start[rows])] if pooled else rows
+            groups.append(rows[evenly(len(rows), MOST_WINDOWS)])
+    return np.concatenate(groups), np.repeat(np.arange(len(groups)), [*map(len, groups)])
 
 
 def saved_bytes(classifier: Classifier) -> int:

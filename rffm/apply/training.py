@@ -7,26 +7,39 @@ import json
 import shutil
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
 
-from rffm.apply.assessment import as_text
-from rffm.apply.classifier import Card, Classifier, is_same_rate, listed_rates, save_classifier
+from rffm.apply.assessment import as_text, score
+from rffm.apply.classifier import Card, Classifier, listed_rates, save_classifier
 from rffm.apply.outputs import claim_file
 from rffm.apply.preparation import means_are_signal, without_dc
-from rffm.apply.recipe import BalancedBatches, carrier_decides, hold_out, run_config, sample_of_each_class, saved_bytes
+from rffm.apply.recipe import (
+    BalancedBatches,
+    calibrated,
+    carrier_decides,
+    hold_out,
+    run_config,
+    sample_of_each_class,
+    saved_bytes,
+)
 from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import registered
 from rffm.config.classifier import ClassifierConfig, classifier_config
+from rffm.data.channels import Tuner, is_same_rate
 from rffm.data.columns import FILE, RECORDING, SAMPLE_RATE
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.labelled import WINDOW, load_labelled
+from rffm.data.labelled import WINDOW, Clips
+from rffm.data.transmissions import Survey, training_windows
+from rffm.dsp import is_like_noise
 from rffm.errors import ArgumentError, ConfigError, RffmError, listed
 from rffm.files import unused
-from rffm.nn.eval.evaluation import evaluate, outputs_on
+from rffm.nn.eval.evaluation import outputs_on
 from rffm.nn.model.factory import architecture_name
 from rffm.objectives.downstream import DOWNSTREAM_TASKS, Classification, DownstreamTask
 from rffm.pretrain.folder import refuse_if_live
@@ -40,6 +53,7 @@ from rffm.runtime import device_of, out_of_memory_named
 Labelled = str | Path | tuple[Dataset, Encoder]
 Start = Checkpoint | str  # a pretrained backbone, or the name of an architecture
 
+MOST_WINDOWS = 128  # of one transmission
 LESS_MEMORY = "lower train.micro_batch_tokens, data.batch_size or data.window"
 
 
@@ -54,7 +68,7 @@ def finetune(
 
     With `out` it is also stored in that new file, and the same call resumes after an interruption.
     """
-    return _train(open_checkpoint(run), labelled, out, classifier_config(overrides), quiet)
+    return _train(open_checkpoint(run), labelled, out, classifier_config(overrides), quiet, run=Path(run).name)
 
 
 def train_classifier(
@@ -72,66 +86,114 @@ def train_classifier(
 
 
 def _train(
-    start: Start, labelled: Labelled, out: str | Path | None, config: ClassifierConfig, quiet: bool
+    start: Start, labelled: Labelled, out: str | Path | None, config: ClassifierConfig, quiet: bool, **origin: str
 ) -> Classifier:
     ranks, kind = join_ranks(), registered(DOWNSTREAM_TASKS, config.task, "task")
     with ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
         path = None if out is None else claim_file(out) if ranks.rank == 0 else Path(out)
-        data, le = labelled if isinstance(labelled, tuple) else _load(labelled, start, config)
+        data, le, facts, silence = (
+            (*labelled, {}, None) if isinstance(labelled, tuple) else _load(labelled, start, config)
+        )
         training, validation = hold_out(data, le, config.data.validation_share, config.seed)
-        classifier = _build(start, _card(start, training, validation, le, config), config)
+        classifier = _build(start, _card(start, training, validation, le, config, facts), config)
         classifier.trained_on = _recordings(training)
-        settings, task = run_config(config, classifier, len(training)), kind(classifier, config)
+        snr_db = config.data.augment.snr_db if silence is not None else None
+        distinct = len(training) if silence is None else len(training) // 2  # those overlap by half
+        settings = run_config(config, classifier, distinct)
+        task = kind(classifier, config if silence is None else _for_transmissions(config))
         if classifier.card.remove_dc:
             task.before_augmentation = functools.partial(without_dc, backend=config.backend)
-        batches = BalancedBatches(training, le, kind.targets(training, le), settings)
+        batches = BalancedBatches(training, le, kind.targets(training, le), settings, snr_db)
         if isinstance(start, str):  # backward holds gradients of about twice that size too
             task.bytes_per_token = max(1, 3 * saved_bytes(classifier) // batches.positions)
         identity = Data(_digest(start, classifier.card, config, batches), {})
         folder = path and path.with_name(f"{path.name}.training") / identity.digest[:12]
         trainer = Trainer(settings, ranks, lambda _: task.to(device_of(settings)).train())
         run = Run(trainer, batches, identity, folder, quiet, advice=LESS_MEMORY)
-        run.complete(_header(classifier, training, validation, settings.data.batch_size))
+        run.complete(_header(classifier, training, validation, settings.data.batch_size, silence))
 
         classifier.zero_grad()
         classifier.eval().load_state_dict(ranks.gather(_statistics(classifier))[0], strict=False)
+        if isinstance(task, Classification):
+            classifier.calibration = calibrated(classifier, batches, validation, config)
+        made = {"steps": settings.train.steps, "batch_size": settings.data.batch_size, "windows": len(training)}
+        scores, report = _score(task, classifier, validation, le) if validation and ranks.rank == 0 else ({}, "")
+        classifier.card = classifier.card.model_copy(update={"training": origin | made | scores})
         if path and folder and ranks.rank == 0:
             run.display.say(f"saved {_save(classifier, path, folder.parent)}")
-        if validation and ranks.rank == 0 and not quiet:
-            run.display.say(f"validation {_score(task, classifier, validation, le)}")
+        if report:
+            run.display.say(f"validation {report}")
     return classifier
 
 
-def _load(path: str | Path, start: Start, config: ClassifierConfig) -> tuple[Dataset, Encoder]:
+def _load(
+    path: str | Path, start: Start, config: ClassifierConfig
+) -> tuple[Dataset, Encoder, dict[str, Any], float | None]:
+    """Return the windows, their encoder, what they settle of the card, and the fraction of silence around bursts."""
     data = config.data
+    clips = Clips.of(path, data.datatype, data.sample_rate, None if data.labels == "auto" else data.labels)
+    survey = Survey(clips, data.detect is not False)
+    bursty = survey.is_bursty() if data.detect == "auto" else data.detect
+    rate = survey.rate(bursty) if data.model_rate == "auto" else data.model_rate
+    tuner = Tuner(1, (rate,) if rate else (), bursty, data.remove_carrier is not False)
+    if rate and (unknown := [x for x in clips.segments.recordings if not x.sample_rate]):
+        text = f"these give no sample rate, and are taken to have {rate:,.0f} a second: {listed(unknown, 3)}"
+        warnings.warn(text, RecordingWarning, stacklevel=4)
     longest = WINDOW if isinstance(start, str) else start.config.window
-    window, labels = None if data.window == "auto" else data.window, None if data.labels == "auto" else data.labels
-    return load_labelled(path, window, data.datatype, data.sample_rate, labels, longest)
+    tuner = replace(tuner, size=clips.window(longest, tuner) if data.window == "auto" else data.window)
+    if not bursty:
+        return clips.tiled(tuner), clips.le, {"sample_rates": tuner.rates}, None
+    facts = {
+        "inputs": "transmissions",
+        "sample_rates": tuner.rates,
+        "remove_carrier": tuner.tuned,
+        "remove_dc": False,  # the detector measures it, and a tuned carrier lies at 0 Hz
+        "bandwidths": survey.bandwidths(),
+        "undetected": tuple(survey.undetected_classes()),
+    }
+    return training_windows(survey, tuner, MOST_WINDOWS), clips.le, facts, survey.silent_fraction()
 
 
-def _card(start: Start, training: Dataset, validation: Dataset | None, le: Encoder, config: ClassifierConfig) -> Card:
+def _for_transmissions(config: ClassifierConfig) -> ClassifierConfig:
+    """Return the settings for the step: the windows have their noise already, and a roll would undo their alignment."""
+    augment = config.data.augment.model_copy(update={"snr_db": None})
+    return config.model_copy(update={"data": config.data.model_copy(update={"roll": False, "augment": augment})})
+
+
+def _card(
+    start: Start,
+    training: Dataset,
+    validation: Dataset | None,
+    le: Encoder,
+    config: ClassifierConfig,
+    facts: dict[str, Any],
+) -> Card:
     if odd := [label for label in le.labels if not isinstance(label, str | int)]:
         raise ArgumentError(f"a classifier's labels are text or integers, and not {listed(odd, 5)}")
-    if (remove_dc := config.data.remove_dc) == "auto":
-        remove_dc = not means_are_signal(*sample_of_each_class(training, le))
-    if (remove_carrier := config.data.remove_carrier) == "auto":
+    x, labels = sample_of_each_class(training, le)
+    if (remove_dc := facts.get("remove_dc", config.data.remove_dc)) == "auto":
+        remove_dc = not means_are_signal(x, labels)
+    if (remove_carrier := facts.get("remove_carrier", config.data.remove_carrier)) == "auto":
         usual = isinstance(start, str) or start.config.data.remove_carrier
         remove_carrier = usual and not (validation and carrier_decides(training, validation, le, remove_dc))
-    return Card(
+    faint = is_like_noise(torch.complex(*x[:, 0].double().unbind(1)).numpy()).mean() > 0.02
+    card = Card(
         architecture=start if isinstance(start, str) else start.config.model,
         input_samples=training.input_samples,
         labels=tuple(le.labels),
         label_name=le.label_name,
         remove_carrier=remove_carrier,
         remove_dc=remove_dc,
-        sample_rates=_rates(training),
+        sample_rates=facts.get("sample_rates") or _rates(training),
+        inputs="windows" if config.data.detect is False else "faint clips" if faint else "clips",
         task=config.task,
         outputs=DOWNSTREAM_TASKS[config.task].n_outputs(le),
     )
+    return card.model_copy(update=facts)
 
 
 def _rates(data: Dataset) -> tuple[float, ...]:
-    """Return the sample rates that are known, in rising order."""
+    """Return the known sample rates of a Dataset that was given as it is, in rising order."""
     rates = sorted(data.df[SAMPLE_RATE].dropna().unique().tolist()) if SAMPLE_RATE in data.columns else []
     if rates and not is_same_rate(rates[0], rates[-1]):
         warnings.warn(
@@ -168,20 +230,24 @@ def _digest(start: Start, card: Card, config: ClassifierConfig, batches: Balance
     return hashlib.sha256(json.dumps([*facts, batches.digest()]).encode()).hexdigest()
 
 
-def _header(classifier: Classifier, training: Dataset, validation: Dataset | None, batch_size: int) -> dict[str, str]:
+def _header(
+    classifier: Classifier, training: Dataset, validation: Dataset | None, batch_size: int, silence: float | None
+) -> dict[str, str]:
     card = classifier.card
     name = card.architecture if isinstance(card.architecture, str) else card.architecture.name
     return {
         "model": f"{name}, {classifier.n_trainable_parameters:,} parameters to train",
         "classes": listed(card.labels),
+        "signal": "the clips are taken as signal throughout"
+        if silence is None
+        else f"transmissions, each tuned and filtered; {silence:.0%} of the samples are silence, and skipped",
         "training": f"{len(training):,} windows of {card.input_samples:,} samples, in batches of {batch_size}",
         "validation": f"{len(validation):,} windows"
         if validation
         else "none: its share is 0, or no class can spare a recording",
-        "sample rate": listed_rates(card.sample_rates)
-        or "unknown (see --sample-rate), so no recording will be checked against it",
+        "sample rate": listed_rates(card.sample_rates) or "unknown (see --sample-rate), so nothing will be resampled",
         "carrier": "removed" if card.remove_carrier else "left in, so results depend on the receiver's tuning",
-        "DC offset": "removed" if card.remove_dc else "left in, since the signals lie at 0 Hz",
+        "DC offset": "removed" if card.remove_dc or silence is not None else "left in, since the signals lie at 0 Hz",
     }
 
 
@@ -204,8 +270,13 @@ def _save(classifier: Classifier, path: Path, runs: Path) -> Path:
     return free
 
 
-def _score(task: DownstreamTask, classifier: Classifier, validation: Dataset, le: Encoder) -> str:
+def _score(
+    task: DownstreamTask, classifier: Classifier, validation: Dataset, le: Encoder
+) -> tuple[dict[str, float], str]:
+    """Return the validation's figure for the card, and its report."""
     if isinstance(task, Classification):
-        return as_text(evaluate(classifier, validation, le, batch_size=None), [])
+        result = score(classifier, validation)
+        return {"validation_accuracy": round(result.mean_accuracy, 4)}, as_text(result, [])
     outputs = torch.cat([outputs for _, outputs in outputs_on(classifier, validation)])
-    return f"loss {task.loss(outputs, task.targets(validation, le)):.4f}, on {len(validation):,} windows"
+    loss = float(task.loss(outputs, task.targets(validation, le)))
+    return {"validation_loss": round(loss, 4)}, f"loss {loss:.4f}, on {len(validation):,} windows"

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -105,26 +105,39 @@ def replay(
 def synth(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the recordings.")],
     classes: Annotated[
-        str, typer.Option(metavar="NAME,...", help="Modulations such as BPSK,16QAM, or all, radioml2016, radioml2018.")
-    ] = "radioml2016",
+        str | None,
+        typer.Option(metavar="NAME,...", help="Modulations such as BPSK,16QAM, or all, radioml2016, radioml2018."),
+    ] = None,
     count: Annotated[int, typer.Option(min=1, max=10**9, help="Examples of each class at each SNR.")] = 100,
     length: Annotated[int, typer.Option(min=1, max=2**24, help="Samples in an example.")] = 1024,
     snr: Annotated[str, typer.Option(metavar="DB,...", help="The SNRs in dB. inf adds no noise.")] = "0,10,20",
     seed: Annotated[int | None, typer.Option(min=0, help="Repeats an earlier set. By default it is new.")] = None,
     channel: Annotated[bool, typer.Option(help="Offsets, fading, phase noise and I/Q imbalance, beside noise.")] = True,
+    layout: Annotated[
+        Literal["clips", "bursts", "scene"],
+        typer.Option(help="bursts: --count captures of each made-up device, such as doorbell. scene: all in one."),
+    ] = "clips",
 ) -> None:
-    """Write generated signals as labelled SigMF recordings."""
+    """Write generated signals as labelled SigMF recordings, or as a receiver's captures."""
+    from rffm.config.impairments import CHANNEL, Impairments
+    from rffm.data.generated import fresh_seed, write_bursts, write_labelled, write_scene
+    from rffm.signals.devices import DEVICES
+
+    names = [name.strip() for name in classes.split(",")] if classes else []
+    seed = fresh_seed() if seed is None else seed
+    if layout != "clips":
+        if (length, snr, channel) != (1024, "0,10,20", True):
+            raise RffmError("--length, --snr and --no-channel are for clips. A device has its own length and SNR")
+        (write_bursts if layout == "bursts" else write_scene)(out, names := names or [*DEVICES], count, seed)
+        print(f"wrote {layout} of {', '.join(names)} to {out}, with --seed {seed}")
+        return
     try:
         snrs = [float(text) for text in snr.split(",")]
     except ValueError as error:
         raise RffmError(f"--snr takes numbers with commas between them, such as -10,0,10, not {snr!r}") from error
 
-    from rffm.config.impairments import CHANNEL, Impairments
-    from rffm.data.generated import fresh_seed, write_labelled
-
-    names = [name.strip() for name in classes.split(",")]
-    seed = fresh_seed() if seed is None else seed
-    written = write_labelled(out, names, snrs, count, length, seed, CHANNEL if channel else Impairments())
+    impairments = CHANNEL if channel else Impairments()
+    written = write_labelled(out, names or ["radioml2016"], snrs, count, length, seed, impairments)
     print(f"wrote {written:,} examples of {length:,} samples to {out}, with --seed {seed}")
 
 

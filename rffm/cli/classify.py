@@ -12,6 +12,8 @@ from rffm.cli.options import (
     ModelArgument,
     Overrides,
     Plugins,
+    Precision,
+    Reject,
     SampleRate,
     on_all_ranks,
     printable,
@@ -27,6 +29,7 @@ Settings for --set, with their defaults:
   train.steps=auto  train.label_smoothing=0.1  train.micro_batch_tokens=auto
   data.window=auto  data.batch_size=auto  data.validation_share=0.1
   data.labels=auto  data.remove_carrier=auto  data.roll=true  data.augment.*
+  data.detect=auto  data.model_rate=auto  data.remove_dc=auto
   optimizer.learning_rate=auto  optimizer.weight_decay=0.05  optimizer.clip_norm=1
   model.freeze=false  model.pretrained=true  task=classification  seed=0
   device=auto  precision=auto  backend=auto  compile=auto"""
@@ -87,7 +90,9 @@ def evaluate(
     datatype: Datatype = None,
     sample_rate: SampleRate = None,
     any_rate: AnyRate = False,
+    reject: Reject = 0.01,
     device: Device = "auto",
+    precision: Precision = "auto",
     plugins: Plugins = None,
 ) -> None:
     """Measure a classifier. It shows and draws the accuracy overall, by class and by any column."""
@@ -98,9 +103,8 @@ def evaluate(
     run_plugins(plugins)
     if out:
         check_folder(out)
-    result = assessment.assess(
-        load_classifier(model, device), labelled, datatype, sample_rate, labels, any_rate, by or []
-    )
+    classifier = load_classifier(model, device, precision=precision, reject=reject)
+    result = assessment.assess(classifier, labelled, datatype, sample_rate, labels, any_rate, by or [])
     by = by or ["SNR" if "SNR" in result.df else result.le.label_name]
     columns = dict.fromkeys([result.le.label_name, *by])
     print(assessment.as_json(result, columns) if as_json else printable(assessment.as_text(result, columns)))

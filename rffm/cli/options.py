@@ -30,7 +30,11 @@ SampleRate = Annotated[float | None, typer.Option(metavar="HZ", help="The sample
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="From `rffm finetune` or `rffm train-classifier`.")
 ]
-AnyRate = Annotated[bool, typer.Option("--any-rate", help="Take sample rates that the model was not trained on.")]
+AnyRate = Annotated[bool, typer.Option("--any-rate", help="Take samples as they are, and resample nothing.")]
+Reject = Annotated[
+    float, typer.Option(metavar="FRACTION", help="Of known transmissions that may be called unknown; 0 for none.")
+]
+Precision = Annotated[str, typer.Option(help="float32 or bf16. auto is bf16 on a GPU that has it.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto is a GPU where there is one.")]
 
 

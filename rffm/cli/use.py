@@ -1,5 +1,7 @@
 """The commands that put a model to work."""
 
+import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,6 +14,8 @@ from rffm.cli.options import (
     ModelArgument,
     Paths,
     Plugins,
+    Precision,
+    Reject,
     SampleRate,
     printable,
     run_plugins,
@@ -19,13 +23,13 @@ from rffm.cli.options import (
 from rffm.errors import RffmError, listed
 
 if TYPE_CHECKING:
-    from rffm.apply.segments import Summary
+    from rffm.apply.prediction import Summary
 
-MOST_LABELS = 5  # in a recording's summary
+MOST_LABELS, MOST_ROWS = 5, 20  # in a recording's summary
 
 Hop = Annotated[int | None, typer.Option(min=1, metavar="SAMPLES", help="Between windows; by default a window.")]
 Window = Annotated[
-    int | None, typer.Option(min=1, max=2**20, metavar="SAMPLES", help="For vectors; by default as in training.")
+    int | None, typer.Option(min=1, max=2**20, metavar="SAMPLES", help="For embeddings; by default as in training.")
 ]
 Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; by default beside the model.")]
 Format = Literal["onnx", "transformers", "weights"]
@@ -42,26 +46,57 @@ def predict(
     datatype: Datatype = None,
     sample_rate: SampleRate = None,
     any_rate: AnyRate = False,
+    reject: Reject = 0.01,
+    frequency: Annotated[float | None, typer.Option(metavar="HZ", help="What a pipe's receiver is tuned to.")] = None,
     device: Device = "auto",
+    precision: Precision = "auto",
     plugins: Plugins = None,
 ) -> None:
-    """Label recordings window by window. It writes a table and SigMF annotations."""
-    from rffm.apply import load_classifier, write_predictions
+    """Find the transmissions in recordings, and name each or call it unknown.
+
+    With - for PATH it reads samples from a pipe, and prints a JSON line for each transmission.
+    """
+    if live := Path("-") in paths:
+        if len(paths) > 1 or out or hop:
+            raise RffmError("a pipe is read alone, and its results are printed. Leave out other paths, --out and --hop")
+        if not (datatype and sample_rate) or sys.stdin.isatty():
+            raise RffmError(
+                "pipe samples in, and say what they are: "
+                "rtl_sdr - | rffm predict MODEL - --datatype cu8 --sample-rate 2.048e6"
+            )
+    elif frequency is not None:
+        raise RffmError("--frequency is for a pipe. A recording gives its own, in its metadata or its name")
+    from rffm.apply import Monitor, load_classifier, write_predictions
     from rffm.apply.outputs import beside
 
     run_plugins(plugins)
-    classifier, out = load_classifier(model, device), out or beside(model, "-predictions")
+    classifier = load_classifier(model, device, precision=precision, reject=reject)
+    if live and datatype:
+        for event in Monitor(classifier, sample_rate, frequency, any_rate).follow(sys.stdin.buffer, datatype):
+            print(json.dumps(event.row()), flush=True)
+        return
+    out = out or beside(model, "-predictions")
     for summary in write_predictions(classifier, paths, out, hop, datatype, sample_rate, any_rate, sigmf):
         print(printable(_text(summary)))
-    print(f"wrote windows.csv{' and the annotations' if sigmf else ''} to {out}")
+    print(f"wrote transmissions.csv, windows.csv, spectrograms{' and annotations' if sigmf else ''} to {out}")
 
 
 def _text(summary: "Summary") -> str:
-    shares = [f"{label} {count / summary.samples.total():.0%}" for label, count in summary.samples.most_common()]
-    lines = [str(summary.recording), listed(shares, MOST_LABELS), f"{'first':>14} {'last':>14}  confidence  label"]
-    lines += [f"{x.start:14,} {x.end - 1:14,}  {x.confidence:10.2f}  {x.label}" for x in summary.first]
-    if hidden := summary.count - len(summary.first):
-        lines.append(f"{'':31}and {hidden:,} more")
+    """Return what was found in a recording, and a table of its first transmissions."""
+    counts = [f"{label} {count:,}" for label, count in summary.events.most_common()]
+    silence = f"{summary.windows['silence'] / summary.windows.total():.0%} silence"
+    lines = [str(summary.recording), f"{silence}; transmissions: {listed(counts, MOST_LABELS) or 'none'}"]
+    rows = [event.row() for event in summary.first[:MOST_ROWS]]
+    timed = bool(summary.recording.sample_rate)
+    columns = {"seconds": ".4f", "duration": ".4f"} if timed else {"offset": ",", "samples": ","}
+    columns |= {"frequency": ",", "bandwidth": ",", "snr_db": ".1f", "confidence": ".2f"}
+    columns = {name: form for name, form in columns.items() if any(row[name] is not None for row in rows)}
+    lines += ["".join(f"{name:>14}" for name in columns) + "  label"] * bool(rows)
+    for row in rows:
+        cells = ("" if row[name] is None else format(row[name], form) for name, form in columns.items())
+        lines.append("".join(f"{cell:>14}" for cell in cells) + f"  {row['label']}")
+    if hidden := summary.events.total() - len(rows):
+        lines.append(f"and {hidden:,} more")
     return "\n".join([*lines, ""])
 
 
@@ -73,14 +108,15 @@ def embed(
     hop: Hop = None,
     datatype: Datatype = None,
     device: Device = "auto",
+    precision: Precision = "auto",
     plugins: Plugins = None,
 ) -> None:
-    """Write a vector for each window, and draw them."""
+    """Write an embedding for each window, and draw them."""
     from rffm.apply import load_embedder, write_embeddings
     from rffm.apply.outputs import beside
 
     run_plugins(plugins)
-    embedder, out = load_embedder(run, window, device), out or beside(run, "-embeddings")
+    embedder, out = load_embedder(run, window, device, precision=precision), out or beside(run, "-embeddings")
     count = write_embeddings(embedder, paths, out, hop, datatype)
     print(f"wrote vectors.npy ({count:,} x {embedder.n_classes}), windows.csv and picture.png to {out}")
 
@@ -92,7 +128,8 @@ def export(
         Format, typer.Option("--format", help="transformers takes the backbone alone. weights is a RUN to share.")
     ] = "onnx",
     half: Annotated[bool, typer.Option("--half", help="Store the weights format in float16.")] = False,
-    encoder: Annotated[bool, typer.Option("--encoder", help="Vectors, and not logits, from a classifier.")] = False,
+    encoder: Annotated[bool, typer.Option("--encoder", help="Embeddings, and not logits, from a classifier.")] = False,
+    unknown: Annotated[bool, typer.Option("--unknown", help="Add the output that tells what is unknown.")] = False,
     window: Window = None,
     plugins: Plugins = None,
 ) -> None:
@@ -119,5 +156,5 @@ def export(
         print(f"wrote {out}")
     else:
         out = out or beside(model, "-encoder" if encoder else "", ".onnx")
-        difference = export_onnx(loaded, out)
+        difference = export_onnx(loaded, out, unknown)
         print(f"wrote {out}, for (batch, 1, 2, {loaded.input_samples}); onnxruntime agrees to {difference:.0e}")

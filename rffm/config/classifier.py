@@ -27,6 +27,8 @@ class ClassifierDataConfig(Section):
     validation_share: UnderOne = 0.1
     remove_carrier: bool | Auto = "auto"
     remove_dc: bool | Auto = "auto"
+    detect: bool | Auto = "auto"
+    model_rate: Positive | Auto = "auto"
     roll: bool = True
     augment: Impairments = Impairments(phase_deg=(-180, 180), snr_db=(3, 30))
     labels: Literal["auto", "folders", "annotations"] = "auto"

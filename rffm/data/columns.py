@@ -13,6 +13,7 @@ from rffm.errors import ArgumentError, listed
 RAILS = ["I", "Q"]
 MODULATION, LABEL, SNR = "Modulation", "Label", "SNR"
 FILE, SAMPLE_RATE = "File", "SampleRate"
+TRANSMISSION = "Transmission"  # a number that the windows of one transmission share
 # Where a row came from: a hash of its recording, and the samples in it at which its clip and its window start.
 ORIGIN = [RECORDING, CLIP, OFFSET] = ["Recording", "Clip", "Offset"]
 

@@ -19,10 +19,12 @@ from rffm.data.encoder import Encoder
 from rffm.errors import ArgumentError, RffmError, check_count
 from rffm.files import new_folder
 from rffm.recordings import Capture, write_sigmf
+from rffm.signals import devices
 from rffm.signals.generation import generate
 from rffm.signals.modulations import DISTINCT, RADIOML_2016, RADIOML_2018, look_up
 
 GROUPS = {"all": DISTINCT, "radioml2016": RADIOML_2016, "radioml2018": RADIOML_2018}
+MOST_IN_SCENE = 100
 FEWEST_FILES = 10  # so that whole recordings can be held out
 FILE_EXAMPLES = 20_000  # keeps a file's metadata to a few MB
 BATCH_SAMPLES = 2**22
@@ -117,3 +119,22 @@ def _with_noise(channel: Impairments, snr: float) -> Impairments:
 def _first_seed(seed: int, name: str, snr: float) -> int:
     """Return a hash, so that sets written with neighbouring seeds share no example."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {name} {float(snr)}".encode(), digest_size=8).digest()) >> 2
+
+
+def write_bursts(out: Path, names: Sequence[str], count: int, seed: int) -> None:
+    """Write a folder for each device, with `count` captures at 250 kS/s of two transmissions each."""
+    with new_folder(out) as folder:
+        for name, number in itertools.product(dict.fromkeys(names), range(count)):
+            samples, _ = devices.capture([name] * 2, 250e3, np.random.default_rng(_first_seed(seed, name, number)))
+            (folder / name).mkdir(exist_ok=True)
+            devices.as_cu8(samples).tofile(folder / name / f"g{number:03}_433.92M_250k.cu8")
+
+
+def write_scene(out: Path, names: Sequence[str], count: int, seed: int) -> None:
+    """Write one capture at 1.024 MS/s with two busy bands, in which each device sends `count` times."""
+    if count > MOST_IN_SCENE:
+        raise ArgumentError(f"a scene is made in memory, so a device sends at most {MOST_IN_SCENE} times in it")
+    random = np.random.default_rng(seed)
+    samples, _ = devices.capture(random.permutation([*names] * count).tolist(), 1.024e6, random, (-250e3, 250e3))
+    with new_folder(out) as folder:
+        devices.as_cu8(samples).tofile(folder / "scene_433.92M_1024k.cu8")

@@ -3,24 +3,98 @@
 import re
 import warnings
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from rffm.data.channels import Tuner
 from rffm.data.classes import Labels, find_classes
 from rffm.data.columns import CLIP, FILE, LABEL, MODULATION, OFFSET, RAILS, RECORDING, SAMPLE_RATE, SNR
 from rffm.data.contents import content_hashes, whole_hash
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.segments import Segments, Sliding
+from rffm.data.segments import Segments
 from rffm.data.stored import Stored, StoredDtype
 from rffm.errors import RecordingError, check_count, listed
 from rffm.recordings import Annotation, Recording, RecordingWarning
 
 WINDOW = 1024  # the longest that is chosen unasked
 SNR_FIELD = "rffm:snr_db"
+EDGES = ["core:freq_lower_edge", "core:freq_upper_edge"]
 MOST_FIELDS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Clips:
+    """The segments that have one label and no retune, and a row of `table` for each."""
+
+    path: str | Path
+    segments: Segments
+    table: pd.DataFrame
+    le: Encoder
+    edges: np.ndarray  # (N, 2): an annotation's frequency edges in Hz, or NaN
+
+    @classmethod
+    def of(cls, path: str | Path, datatype: str | None, sample_rate: float | None, labels: Labels | None) -> "Clips":
+        segments, table = _clips(find_classes(path, datatype, labels, sample_rate))
+        names = set(table[LABEL].unique())
+        first, *others = segments.recordings
+        if (examples := first.examples) and first.format.startswith("RadioML") and not others:
+            le = Encoder([name for name in examples.classes if name in names], MODULATION)
+        else:
+            le = Encoder(sorted(names, key=_natural), LABEL)
+        edges = table.reindex(columns=EDGES).to_numpy(float)
+        return cls(path, segments, table.drop(columns=EDGES, errors="ignore"), le, edges)
+
+    def window(self, most: int, tuner: Tuner) -> int:
+        """Return a data set's own length, or else the median clip's if it is under `most`, so that no class is lost."""
+        lengths = self.segments.length / self.segments.each(lambda x: tuner.ratio(x.sample_rate))
+        if len(self.segments.recordings) == 1 and self.segments.recordings[0].examples:
+            return int(lengths[0])
+        longest, usual = self._longest(lengths), int(min(most, np.median(lengths)))
+        if (window := max(min(usual, int(longest.min())), 1)) < usual / 2:
+            text = f"the window is {window:,} samples and not {usual:,}, to fit {longest.idxmin()}'s clips"
+            warnings.warn(f"{self.path}: {text}", RecordingWarning, stacklevel=3)
+        return window
+
+    def tiled(self, tuner: Tuner) -> Dataset:
+        """Return a row for each window that the clips hold side by side."""
+        path, clips, size, sliding = self.path, self.segments, tuner.size, tuner.sliding(self.segments)
+        if len(lost := self._longest(clips.length * size // sliding.size)[lambda longest: longest < size]):
+            raise RecordingError(
+                f"{path}: every clip of {listed(lost.index)} is shorter than a window of {size:,} samples. "
+                f"Give longer clips, or use a window of {lost.min():,} or less"
+            )
+        if short := int((sliding.counts == 0).sum()):
+            text = f"{short:,} of {len(clips):,} clips are shorter than a window of {size:,} samples, and left out"
+            warnings.warn(f"{path}: {text}", RecordingWarning, stacklevel=3)
+        reach = pd.Series(clips.end).groupby(clips.source).cummax().to_numpy()
+        if shared := int(((clips.start[1:] < reach[:-1]) & (np.diff(clips.source) == 0)).sum()):
+            text = f"{shared:,} annotations overlap one with another label. Windows are not filtered, so they hold both"
+            warnings.warn(text, RecordingWarning, stacklevel=3)
+        return self.dataset(*sliding[:], size)
+
+    def dataset(self, windows: Segments, within: np.ndarray, size: int, **columns: np.ndarray) -> Dataset:
+        """Return a row for each window, with the metadata of the clip that it lies `within`."""
+        rows = self.table.take(within).reset_index(drop=True)
+        rows = rows.assign(
+            **{name: Stored(StoredDtype(rail, size), windows) for rail, name in enumerate(RAILS)},
+            **{
+                FILE: pd.Index([*map(str, windows.recordings)]).take(windows.source),
+                OFFSET: windows.start.copy(),
+                SAMPLE_RATE: windows.each(lambda recording: recording.sample_rate, float),
+            },
+            **columns,
+        )
+        if SNR in rows and (rows[SNR] % 1 == 0).all():
+            rows[SNR] = rows[SNR].astype(np.int64)
+        first = [name for name in (*RAILS, LABEL, SNR, FILE, OFFSET, SAMPLE_RATE, RECORDING, CLIP) if name in rows]
+        return Dataset(rows[[*first, *rows.columns.drop(first)]].rename(columns={LABEL: self.le.label_name}))
+
+    def _longest(self, lengths: np.ndarray) -> pd.Series:
+        return pd.Series(lengths).groupby(self.table[LABEL]).max()
 
 
 def load_labelled(
@@ -38,29 +112,8 @@ def load_labelled(
     """
     if window is not None:
         check_count("window", window)
-    clips, table = _clips(find_classes(path, datatype, labels, sample_rate))
-    longest = pd.Series(clips.length).groupby(table[LABEL]).max()
-    examples = clips.recordings[0].examples if len(clips.recordings) == 1 else None
-    le = Encoder(sorted(longest.index, key=_natural), LABEL)
-    if examples and clips.recordings[0].format.startswith("RadioML"):
-        le = Encoder([name for name in examples.classes if name in longest.index], MODULATION)
-    if window is None:
-        usual = examples.length if examples else int(min(longest_window, np.median(clips.length)))
-        if (window := min(usual, int(longest.min()))) < usual / 2:
-            text = f"{path}: the window is {window:,} samples and not {usual:,}, to fit {longest.idxmin()}'s clips"
-            warnings.warn(text, RecordingWarning, stacklevel=2)
-
-    if len(lost := longest[longest < window]):
-        raise RecordingError(
-            f"{path}: every clip of {listed(lost.index)} is shorter than a window of {window:,} samples. "
-            f"Give longer clips, or use a window of {lost.min():,} or less"
-        )
-    if short := int((clips.length < window).sum()):
-        text = (
-            f"{path}: {short:,} of {len(clips):,} clips are shorter than a window of {window:,} samples, and left out"
-        )
-        warnings.warn(text, RecordingWarning, stacklevel=2)
-    return Dataset(_tile(clips, table, int(window)).rename(columns={LABEL: le.label_name})), le
+    clips = Clips.of(path, datatype, sample_rate, labels)
+    return clips.tiled(Tuner(int(window or clips.window(longest_window, Tuner(1))))), clips.le
 
 
 def _natural(name: str) -> list[str | int]:
@@ -103,14 +156,12 @@ def _annotations(classes: dict[Recording, str | None]) -> tuple[Segments, pd.Dat
     recordings = tuple(classes)
     notes = [(source, note) for source, x in enumerate(recordings) for note in _marked(x, classes[x])]
     marked = Segments(recordings, *np.array([(source, note.start, note.length) for source, note in notes]).T)
-    reach = pd.Series(marked.end).groupby(marked.source).cummax().to_numpy()
-    if shared := int(((marked.start[1:] < reach[:-1]) & (np.diff(marked.source) == 0)).sum()):
-        text = f"{shared:,} annotations overlap one with another label. Windows are not filtered, so they hold both"
-        warnings.warn(text, RecordingWarning, stacklevel=4)
     fields = [dict(note.fields) for _, note in notes]
     keys = [key for key, _ in Counter(key for row in fields for key in row).most_common(MOST_FIELDS)]
     table = pd.DataFrame({LABEL: [note.label for _, note in notes]})
     table = table.assign(**{key: [row.get(key, np.nan) for row in fields] for key in keys})
+    middles, widths = np.array([(note.frequency, note.bandwidth) for _, note in notes], float).T
+    table[EDGES] = middles[:, None] + widths[:, None] * [-0.5, 0.5]
     if SNR_FIELD in keys:
         table[SNR] = pd.to_numeric(table.pop(SNR_FIELD), errors="coerce")
     clips, rows = marked.within(Segments.of(recordings))
@@ -129,21 +180,3 @@ def _marked(recording: Recording, folder: str | None) -> list[Annotation]:
             marked.append(note if start == note.start else note._replace(start=start, length=end - start))
             reach[note.label] = end
     return sorted(marked, key=lambda note: note.start)
-
-
-def _tile(clips: Segments, table: pd.DataFrame, window: int) -> pd.DataFrame:
-    """Return a row for each window of the clips."""
-    windows, within = Sliding(clips, window)[:]
-    rows = table.take(within).reset_index(drop=True)
-    rows = rows.assign(
-        **{name: Stored(StoredDtype(rail, window), windows) for rail, name in enumerate(RAILS)},
-        **{
-            FILE: pd.Index([*map(str, windows.recordings)]).take(windows.source),
-            OFFSET: windows.start.copy(),
-            SAMPLE_RATE: windows.each(lambda recording: recording.sample_rate, float),
-        },
-    )
-    if SNR in rows and (rows[SNR] % 1 == 0).all():
-        rows[SNR] = rows[SNR].astype(np.int64)
-    first = [name for name in (*RAILS, LABEL, SNR, FILE, OFFSET, SAMPLE_RATE, RECORDING, CLIP) if name in rows]
-    return rows[[*first, *rows.columns.drop(first)]]

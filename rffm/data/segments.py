@@ -18,6 +18,7 @@ class Segments:
     source: np.ndarray
     start: np.ndarray
     length: np.ndarray
+    channel: np.ndarray | None = None  # of windows that are tuned, filtered or resampled: see channels.py
 
     @classmethod
     def of(cls, recordings: Sequence[Recording]) -> "Segments":
@@ -36,15 +37,16 @@ class Segments:
     def concat(cls, parts: Sequence["Segments"]) -> "Segments":
         """Return the rows of all the tables, which may be of different recordings."""
         numbers: dict[Recording, int] = {}
-        columns = []
+        columns, width = [], max((part.channel.shape[1] for part in parts if part.channel is not None), default=0)
         for part in parts:
             renumbered = np.array([numbers.setdefault(recording, len(numbers)) for recording in part.recordings])
-            columns.append(replace(part, source=renumbered[part.source]).columns)
+            channel = np.zeros((len(part), width)) if width and part.channel is None else part.channel
+            columns.append(replace(part, source=renumbered[part.source], channel=channel).columns)
         return cls(tuple(numbers), *map(np.concatenate, zip(*columns, strict=True)))
 
     @property
     def columns(self) -> tuple[np.ndarray, ...]:
-        return self.source, self.start, self.length
+        return self.source, self.start, self.length, *(() if self.channel is None else (self.channel,))
 
     @property
     def end(self) -> np.ndarray:
@@ -98,12 +100,14 @@ class Sliding:
     """The windows of `size` samples that lie `hop` apart in each segment. They are made only when they are asked for.
 
     By default they tile it. With `to_end`, a last window lies against the segment's end, so that no sample is unseen.
-    A segment that is shorter than `size` has none.
+    A segment that is shorter than `size` has none. Each segment may have a `size` of its own.
     """
 
-    def __init__(self, segments: Segments, size: int, hop: int | None = None, to_end: bool = False) -> None:
-        self.segments, self.size, self.hop = segments, size, hop or size
-        room = segments.length - size
+    def __init__(
+        self, segments: Segments, size: int | np.ndarray, hop: int | None = None, to_end: bool = False
+    ) -> None:
+        self.size, self.hop = (np.broadcast_to(x, len(segments)) for x in (size, hop or size))
+        self.segments, room = segments, segments.length - size
         self.counts = np.where(room < 0, 0, (room + to_end * (self.hop - 1)) // self.hop + 1)  # of each segment
         self._firsts = np.r_[0, self.counts.cumsum()]
 
@@ -114,8 +118,8 @@ class Sliding:
         """Return these windows, and the row of the segment that each lies in."""
         wanted = np.arange(*numbers.indices(len(self)))
         rows = np.searchsorted(self._firsts, wanted, side="right") - 1
-        held, length = self.segments[rows], np.full(len(rows), self.size)
-        offsets = np.minimum((wanted - self._firsts[rows]) * self.hop, held.length - length)
+        held, length = self.segments[rows], self.size[rows]
+        offsets = np.minimum((wanted - self._firsts[rows]) * self.hop[rows], held.length - length)
         return replace(held, start=held.start + offsets, length=length), rows
 
     def batches(self, count: int) -> Iterator[tuple[Segments, np.ndarray]]:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import fft
 
 MARGIN = 64  # output samples on each side of a window, which take the filter's circular wrap-around
@@ -21,15 +22,16 @@ class Channelizer:
         self._outputs = round(self.length / ratio)
         self.lead = round(MARGIN * self.length / self._outputs)
 
-    def __call__(self, samples: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Return (B, size) from (B, length), with each band from `low` to `high` moved to 0 Hz and the rest removed.
+    def __call__(self, samples: np.ndarray, center: ArrayLike, low: ArrayLike, high: ArrayLike) -> np.ndarray:
+        """Return (B, size) from (B, length), with `center` moved to 0 Hz and only the band from `low` to `high` kept.
 
-        The edges are (B,) or scalars, in cycles per input sample. The passband has unit gain.
+        Frequencies are (B,) or scalars, in cycles per input sample. The passband has unit gain.
         """
-        low, high = (np.broadcast_to(edge, len(samples))[:, None] * self.length for edge in (low, high))
+        center, low, high = (np.broadcast_to(x, len(samples))[:, None] * self.length for x in (center, low, high))
         offsets = np.rint(fft.fftfreq(self._outputs, 1 / self._outputs)).astype(int)
-        bins = (np.rint((low + high) / 2).astype(int) + offsets) % self.length
-        beyond = np.clip((np.abs(offsets) - (high - low) / 2) / (TRANSITION * self._outputs), 0, 1)
+        bins = np.rint(center).astype(int) + offsets
+        beyond = np.clip(np.maximum(low - bins, bins - high) / (TRANSITION * self._outputs), 0, 1)
         response = np.cos(np.pi / 2 * beyond) ** 2 * (np.abs(offsets + 0.25) <= self.length / 2)
+        bins %= self.length
         spectra = np.take_along_axis(fft.fft(samples, norm="forward"), bins, 1) * response.astype(np.float32)
         return fft.ifft(spectra, norm="forward", overwrite_x=True)[:, MARGIN : MARGIN + self.size]

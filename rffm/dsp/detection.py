@@ -6,7 +6,7 @@ shows it to be part of another: the second tone of FSK, a harmonic of a clipped 
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import ndimage
@@ -32,9 +32,18 @@ class Transmission:
     low: float
     high: float
     snr_db: float  # of its pulses, over the noise between `low` and `high`
-    power: float = field(repr=False)  # of its pulses, over the noise in the whole band
-    dc: complex = field(repr=False)  # the receiver's DC offset at the time
     pulses: np.ndarray = field(repr=False, compare=False)  # (N, 2): where each starts and ends
+    power: float = field(default=1.0, repr=False)  # of its pulses, over the noise in the whole band
+    dc: complex = field(default=0j, repr=False)  # the receiver's DC offset at the time
+    room: tuple[float, float] = field(default=(-np.inf, np.inf), repr=False)  # up to the neighbours that are on with it
+
+    @classmethod
+    def throughout(cls, start: int, end: int) -> "Transmission":
+        """Return one that fills the band between two samples."""
+        return cls(start, end, -0.5, 0.5, np.nan, np.array([[start, end]]))
+
+    def moved(self, samples: int) -> "Transmission":
+        return replace(self, start=self.start + samples, end=self.end + samples, pulses=self.pulses + samples)
 
 
 @dataclass(eq=False)
@@ -54,6 +63,11 @@ class _Track:
         out[max(self.first - start, 0) :][: len(held)] = held
         return out
 
+    def edges(self) -> np.ndarray:
+        """Return the first and the last bin of its band."""
+        peaks, skirts = (self.spectrum >= self.spectrum.max() / depth for depth in (PEAK_RANGE, EDGE_RANGE))
+        return np.flatnonzero(ndimage.binary_propagation(peaks, mask=skirts))[[0, -1]]
+
     def absorb(self, other: "_Track") -> None:
         first, last = min(self.first, other.first), max(x.first + len(x.envelope) for x in (self, other))
         self.first, self.envelope = first, self.during(first, last) + other.during(first, last)
@@ -69,13 +83,15 @@ class Detector:
             raise ArgumentError(f"sample_rate must be a positive number of Hz, not {sample_rate}")
         self._floor = NoiseFloor(sample_rate or ASSUMED_RATE)
         self._tracks: list[_Track] = []
+        self._closed: list[_Track] = []
         self._gap = self._floor.block_rows * FRAMES  # pulses that are closer than this are one transmission
         self._frame = self._count = 0
+        self.longest_delay = (PIECE_BLOCKS + self._floor.ahead_blocks + 2) * self._floor.block_samples  # from a start
 
     @property
-    def settled(self) -> int:
-        """The sample before which no transmission that is still to come starts."""
-        return min([self._frame, *(track.first for track in self._tracks)]) * self._floor.hop
+    def wanted(self) -> int:
+        """How many more samples complete a block. Only then can a transmission be returned."""
+        return self._floor.wanted
 
     def push(self, samples: np.ndarray) -> list[Transmission]:
         """Take the next complex samples, which must be finite, and return the transmissions that have ended."""
@@ -97,7 +113,10 @@ class Detector:
                 self._tracks.append(island)
         now = self._frame = block.first + len(block.frames)
         longest = PIECE_BLOCKS * self._gap
-        return self._close(x for x in self._tracks if now - x.end > self._gap or now - x.first >= longest)
+        self._closed, ended = [track for track in self._closed if now - track.end < longest], []
+        while over := [x for x in self._tracks if now - x.end > self._gap or now - x.first >= longest]:
+            ended += self._close(over)
+        return ended
 
     def _close(self, tracks: Iterable[_Track]) -> list[Transmission]:
         ended = []
@@ -109,12 +128,17 @@ class Detector:
                 host.absorb(track)
             elif track.cells >= FEWEST_CELLS:
                 ended.append(self._measure(track))
-        return sorted(ended, key=lambda x: (x.start, x.low))
+                self._closed.append(track)
+        return ended
 
     def _measure(self, track: _Track) -> Transmission:
         bins, hop = self._floor.bins, self._floor.hop
-        peaks, skirts = (track.spectrum >= track.spectrum.max() / depth for depth in (PEAK_RANGE, EDGE_RANGE))
-        low, high = np.flatnonzero(ndimage.binary_propagation(peaks, mask=skirts))[[0, -1]]
+        low, high = track.edges()
+        loud = track.spectrum.max() / 30
+        others = [x for x in (*self._tracks, *self._closed) if x.start < track.end and x.end > track.start]
+        bands = [x.edges() for x in others if x.spectrum.max() > loud]
+        below = max((top for _, top in bands if top < low), default=-np.inf)
+        above = min((bottom for bottom, _ in bands if bottom > high), default=np.inf)
         envelope = track.during(track.start, track.end)
         smooth = ndimage.uniform_filter1d(envelope, 3, mode="nearest")
         level = np.sum(np.square(smooth, dtype=float)) / np.abs(smooth).sum()  # pulses weigh in it, and pauses do not
@@ -130,9 +154,10 @@ class Detector:
             low=max(float(low - 0.5) / bins - 0.5, -0.5),
             high=float(high + 0.5) / bins - 0.5,
             snr_db=float(10 * np.log10(power / noise.sum(dtype=float))),
+            pulses=pulses,
             power=power / bins / float(np.median(noise)),
             dc=self._floor.dc,
-            pulses=pulses,
+            room=(float(below + 0.5) / bins - 0.5, float(above - 0.5) / bins - 0.5),
         )
 
 

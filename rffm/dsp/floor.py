@@ -44,26 +44,30 @@ class NoiseFloor:
         self.block_rows = int(np.clip(round(BLOCK_SECONDS / row_seconds), 4, 64))
         self.block_samples = self.block_rows * FRAMES * self.hop
         self.dc = 0j  # the receiver's DC offset
-        self._ahead_blocks = int(np.clip(round(LOOKAHEAD_SECONDS / row_seconds / self.block_rows), 2, 10))
+        self.ahead_blocks = int(np.clip(round(LOOKAHEAD_SECONDS / row_seconds / self.block_rows), 2, 10))
         window = np.hanning(self.bins + 1)[:-1] * (-1) ** np.arange(self.bins)  # the signs put 0 Hz in the middle
         self._window = np.repeat(window / np.linalg.norm(window), 2).astype(np.float32)
         self._samples, self._filled = np.empty(self.block_samples + self.hop, np.complex64), 0
         self._count, self._scale = 0, np.float32(0)
         self._ahead = deque[Block]()
         self._history = deque[tuple[np.ndarray, float, complex]](maxlen=HISTORY)  # background, mean power, mean
-        self._powers = deque[np.ndarray](maxlen=2 * self._ahead_blocks + 1)  # of each row, and 0 in a dropout
+        self._powers = deque[np.ndarray](maxlen=2 * self.ahead_blocks + 1)  # of each row, and 0 in a dropout
         self._shape = self._lines = np.empty(0)
+
+    @property
+    def wanted(self) -> int:
+        return len(self._samples) - self._filled
 
     def push(self, samples: np.ndarray) -> Iterator[Block]:
         """Yield the blocks whose lookahead these samples complete."""
         while len(samples):
-            taken, samples = np.split(samples, [len(self._samples) - self._filled])
+            taken, samples = np.split(samples, [self.wanted])
             self._samples[self._filled : self._filled + len(taken)] = taken
             self._filled += len(taken)
             if self._filled == len(self._samples):
                 self._add(self._samples)
                 self._samples[: self.hop], self._filled = self._samples[-self.hop :], self.hop
-                if len(self._ahead) > self._ahead_blocks:
+                if len(self._ahead) > self.ahead_blocks:
                     yield self._next()
 
     def finish(self) -> Iterator[Block]:
@@ -104,7 +108,7 @@ class NoiseFloor:
         powers = np.concatenate(self._powers)
         if np.count_nonzero(powers) > len(powers) / 2:  # else the zeros are no dropouts, but silence without noise
             powers, block.rows[~block.live] = np.where(powers > 0, powers, np.inf), 0
-        span = self._ahead_blocks * self.block_rows
+        span = self.ahead_blocks * self.block_rows
         lasting = ndimage.grey_opening(np.pad(powers, span, "edge"), span | 1)[span:-span]
         end = len(powers) - sum(len(later.rows) for later in self._ahead)
         lasting = lasting[end - len(gain) : end] / self._shape.mean()
@@ -136,6 +140,16 @@ class NoiseFloor:
         """Return the noise level in the receiver's passband, which may be as little as the middle fifth of the band."""
         middle = spectra[..., 3 * self.bins // 8 : 5 * self.bins // 8]
         return np.maximum(_quartile(spectra, -1), _quartile(middle, -1))
+
+
+def is_like_noise(windows: np.ndarray) -> np.ndarray:
+    """Return whether each of the complex (N, T) windows has a flat spectrum, but for spurs and the band's edges."""
+    if windows.shape[1] < 64:
+        return np.ones(len(windows), bool)
+    frames = sliding_window_view(windows - windows.mean(1, keepdims=True), 32, axis=1)[:, ::16]
+    spectra = fft.fftshift(np.square(np.abs(fft.fft(frames * np.hanning(33)[:-1]))).mean(1), 1)
+    smooth = ndimage.median_filter(spectra, (1, 5), mode="wrap")[:, 4:-4] + TINY**2
+    return np.exp(np.log(smooth).mean(1)) > 0.85 * smooth.mean(1)
 
 
 def _quartile(values: np.ndarray, axis: int) -> np.ndarray:

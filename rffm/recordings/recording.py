@@ -39,6 +39,7 @@ class Annotation(NamedTuple):
     label: str | None = None
     bandwidth: float | None = None
     fields: tuple[tuple[str, str | float], ...] = ()  # its other keys and values, such as ("rffm:snr_db", 10.0)
+    frequency: float | None = None  # midway between its edges
 
 
 class Origins(NamedTuple):

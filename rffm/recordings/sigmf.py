@@ -333,7 +333,8 @@ def _annotations(
         bandwidth = high - low if low is not None and high is not None and high > low else None
         label = tidy(segment.label) or tidy(segment.description if isinstance(segment.description, str) else "")
         if end > start:
-            annotations.append(Annotation(start, end - start, label or None, bandwidth, segment.others))
+            middle = None if low is None or bandwidth is None else low + bandwidth / 2
+            annotations.append(Annotation(start, end - start, label or None, bandwidth, segment.others, middle))
     warning = f"{outside:,} of its annotations reach outside its samples, and are trimmed. Is the data cut short?"
     return tuple(annotations), (warning,) if outside else ()
 

@@ -1,5 +1,6 @@
-"""Pictures of a classifier's results. Labels are the user's text, and are never read as mathtext."""
+"""Pictures of a classifier's results and of embeddings. Labels are the user's text, and are never read as mathtext."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -13,15 +14,16 @@ from rffm.errors import RffmError
 LONGEST_LABEL = 32
 MOST_NUMBERED_CLASSES = 32  # beyond that, the cells are too small for text
 MOST_LABELS = 80  # on one axis
+MOST_GROUPS = 20  # with a colour of their own
 MARKERS = "osD^v"
 
 
 def draw_confusion(matrix: ArrayLike, labels: Sequence[Any], out: Path | str) -> None:
-    """Write a PNG. Rows are true classes, as shares or counts; one without examples is grey."""
+    """Write a PNG. Rows are true classes, as fractions or counts; one without examples is grey."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure  # without pyplot, which would look for a display
 
-    counts, names = np.asarray(matrix, float), texts(labels)
+    counts, names = np.asarray(matrix, float), _texts(labels)
     if counts.shape != (len(names), len(names)) or not names:
         raise RffmError(f"a confusion matrix of shape {counts.shape} does not fit {len(names)} labels")
     with np.errstate(invalid="ignore"):
@@ -31,7 +33,7 @@ def draw_confusion(matrix: ArrayLike, labels: Sequence[Any], out: Path | str) ->
     figure = Figure(figsize=(side + margin + 1.6, side + 0.72 * margin + 0.8), layout="compressed")
     axes = figure.subplots()
     image = axes.imshow(percent, cmap=colormaps["Blues"].with_extremes(bad="0.88"), vmin=0, vmax=100)
-    figure.colorbar(image, label="Share of the true class (%)", pad=0.02, aspect=6 * side)
+    figure.colorbar(image, label="Fraction of the true class (%)", pad=0.02, aspect=6 * side)
     ticks, shown = _thinned(names)
     axes.set_xticks(ticks, shown, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_yticks(ticks, shown, parse_math=False)
@@ -72,23 +74,59 @@ def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], c
         if not numeric and len(curves) == 1:
             axes.bar(x, accuracies, 0.6, alpha=0.4)
     if not numeric:
-        ticks, shown = _thinned(texts([*places]))
+        ticks, shown = _thinned(_texts([*places]))
         axes.set_xticks(ticks, shown, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_xlabel("SNR (dB)" if column == "SNR" else column, parse_math=False)
     axes.set(ylabel="Accuracy", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
-    legend = axes.legend(axes.lines, texts([*curves]), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+    legend = axes.legend(axes.lines, _texts([*curves]), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(out, dpi=120, bbox_inches="tight")
 
 
-def texts(labels: Sequence[Any]) -> list[str]:
-    """Long ones lose their middle, since names often differ only at their ends."""
-    half = LONGEST_LABEL // 2
-    plain = (str(label).encode(errors="replace").decode() for label in labels)  # a file's name may be no Unicode
-    return [text if len(text) <= LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}" for text in plain]
+def draw_embeddings(embeddings: np.ndarray, groups: Sequence[str], out: Path) -> None:
+    """Write a PNG of their first two principal components. The largest groups get a colour each."""
+    from matplotlib.figure import Figure  # without pyplot, which would look for a display
+
+    points, fractions = _principal_components(embeddings)
+    named, members = sorted(name for name, _ in Counter(groups).most_common(MOST_GROUPS)), np.array(groups)
+
+    figure = Figure(figsize=(7.5, 6.5))
+    axes, size = figure.subplots(), np.clip(200 / len(points) ** 0.5, 3, 7)
+    for i, name in enumerate(named):
+        marker = "o" if i < 10 else "^"  # the colours repeat after ten
+        axes.plot(*points[members == name].T, marker, markersize=size, alpha=0.7, markeredgewidth=0)
+    if (rest := ~np.isin(members, named)).any():
+        axes.plot(*points[rest].T, "o", color="0.75", markersize=size, markeredgewidth=0, zorder=1)
+    axes.set(
+        xlabel=f"First component ({fractions[0]:.0%} of the variance)", ylabel=f"Second component ({fractions[1]:.0%})"
+    )
+    names = _texts([*named, "others"][: len(axes.lines)])
+    legend = axes.legend(
+        axes.lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=8 / size
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.savefig(out, dpi=120, bbox_inches="tight")
+
+
+def _principal_components(embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the points (N, 2), and each axis's fraction of the variance, with the features standardized."""
+    scaled = (embeddings - embeddings.mean(0)) / (embeddings.std(0) + 1e-6)
+    variances, directions = np.linalg.eigh(scaled.T @ scaled)  # in rising order
+    return scaled @ directions[:, [-1, -2]], variances[[-1, -2]].clip(0) / max(variances.sum(), 1e-30)
+
+
+def short_label(label: Any) -> str:
+    """Return a label as text. A long one loses its middle, since names often differ only at their ends."""
+    text, half = str(label).encode(errors="replace").decode(), LONGEST_LABEL // 2  # a file's name may be no Unicode
+    return text if len(text) <= LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def _texts(labels: Sequence[Any]) -> list[str]:
+    return [*map(short_label, labels)]
 
 
 def _thinned(names: list[str]) -> tuple[range, list[str]]:

@@ -3,12 +3,25 @@
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+
+from rffm.report.classifier import short_label
 
 BINS, COLUMNS, FRAMES = 256, 1024, 128  # at most; a column averages FRAMES spectra
 RANGE_DB = 80
 Read = Callable[[int, int], np.ndarray]  # start and count to complex samples
+COLORS = ["#ff5050", "#40e040", "#50a0ff", "#ffd000", "#ff60ff", "#00e0e0", "#ff9020", "#b090ff", "#c0ff80", "#ffb0c0"]
+MOST_NAMED = 20  # boxes with their label above them; more get a legend
+
+
+class Box(NamedTuple):
+    start: int
+    end: int
+    low: float  # in cycles per sample
+    high: float
+    label: str
 
 
 def spectrogram(read: Read, length: int) -> np.ndarray:
@@ -33,9 +46,11 @@ def draw_spectrogram(
     sample_rate: float | None = None,
     center_frequency: float | None = None,
     retunes: Sequence[int] = (),
+    boxes: Sequence[Box] = (),
 ) -> None:
     """Write a PNG. Where the frequency is unknown or changes, the axis shows the offset from it."""
     from matplotlib.figure import Figure  # without pyplot, which would look for a display
+    from matplotlib.patches import Rectangle
     from matplotlib.ticker import EngFormatter
 
     decibels, rate = spectrogram(read, length), sample_rate or 1.0
@@ -48,7 +63,34 @@ def draw_spectrogram(
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     axes = figure.subplots()
     extent = (0, length / rate, bottom, bottom + rate)
-    image = axes.imshow(decibels, origin="lower", aspect="auto", extent=extent, vmin=floor, vmax=max(top, -290))
+    shades = {"vmin": floor, "vmax": max(top, -290), "cmap": "gray" if boxes else "viridis"}
+    image = axes.imshow(decibels, origin="lower", aspect="auto", extent=extent, **shades)
+    labels, shown = sorted({box.label for box in boxes}), dict[str, Rectangle]()
+    for start, end, low, high, label in boxes:
+        number, corner = labels.index(label), (start / rate, (center or 0) + low * rate)
+        style = {"color": COLORS[number % len(COLORS)], "linestyle": "--" if number >= len(COLORS) else "-"}
+        shown[label] = Rectangle(corner, (end - start) / rate, (high - low) * rate, fill=False, **style)
+        axes.add_patch(shown[label])
+        if len(boxes) <= MOST_NAMED:
+            place = corner[0], (center or 0) + high * rate
+            axes.annotate(
+                short_label(label),
+                place,
+                (0, 3),
+                textcoords="offset points",
+                color=style["color"],
+                size=8,
+                parse_math=False,
+                clip_on=True,
+                annotation_clip=False,
+            ).set_in_layout(False)
+    if len(boxes) > MOST_NAMED:
+        named = labels[: 2 * len(COLORS)]
+        legend = figure.legend(
+            [shown[x] for x in named], map(short_label, named), loc="outside lower center", ncols=6, fontsize=8
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
     figure.colorbar(image, label="Power in a bin (dB)", pad=0.01)
     for start in retunes:
         axes.axvline(start / rate, color="white", linestyle="--", linewidth=1)

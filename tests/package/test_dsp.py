@@ -86,12 +86,11 @@ def test_nothing_is_found_in_nothing():
 def test_chunks_of_any_size_give_the_same_transmissions_within_half_a_second():
     x = add(add(noise(1.5), 0.1, 0.3, 50e3), 0.25, 0.6, -70e3, seed=1)
     cuts = np.sort(np.random.default_rng(0).integers(len(x), size=400))
-    detector, found, settled = Detector(RATE), [], 0
+    detector, found = Detector(RATE), []
     for chunk, end in zip(np.split(x, cuts), [*cuts, len(x)], strict=True):
         for transmission in detector.push(chunk):
-            assert settled <= transmission.start and end - transmission.end < 0.4 * RATE
+            assert end - transmission.end < 0.4 * RATE
             found.append(transmission)
-        settled = detector.settled
     assert len(found) == 2 and found == list(detect([x], RATE))
 
 
@@ -114,7 +113,7 @@ def test_a_channel_is_tuned_filtered_and_resampled(ratio):
     center = round(0.2 * channelizer.length) / channelizer.length
     time = np.arange(channelizer.length) - channelizer.lead
     x = np.exp(2j * np.pi * (center + 0.02 * unit) * time) + 3 * np.exp(2j * np.pi * (center - 0.3 * unit) * time)
-    (out,) = channelizer(x[None].astype("c8"), center - 0.05 * unit, center + 0.05 * unit)
+    (out,) = channelizer(x[None].astype("c8"), center, center - 0.05 * unit, center + 0.05 * unit)
     error = out / np.exp(2j * np.pi * 0.02 * unit * ratio * np.arange(512))
     assert out.dtype == np.complex64 and abs(error) == pytest.approx(1, abs=0.01)
     assert abs(np.angle(error / error[0])).max() < 0.1

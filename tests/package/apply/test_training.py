@@ -10,19 +10,20 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from scipy.signal import resample_poly
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import rffm
 from rffm.apply import assess, finetune, load_classifier, train_classifier
-from rffm.apply.assessment import as_json, as_text
+from rffm.apply.assessment import Assessment, as_json, as_text
 from rffm.apply.recipe import BalancedBatches
 from rffm.cli import app
 from rffm.config.classifier import ClassifierConfig
 from rffm.config.loading import _keys
 from rffm.data import Dataset, Encoder, generate_dataset, load_labelled
 from rffm.errors import Interrupted
-from rffm.nn.eval import Evaluation, compute_accuracy
+from rffm.nn.eval import compute_accuracy
 from rffm.nn.train import build_trainer
 from rffm.objectives.downstream import Classification
 from rffm.recordings import RecordingWarning
@@ -134,7 +135,16 @@ def test_a_large_class_is_drawn_no_more_than_a_small_one_and_cannot_flatter_the_
     )
     assert batch.targets.bincount().tolist() == pytest.approx([300] * 3, abs=50)
 
-    always_b = Evaluation(data.df, le, data.labels(le), np.ones(1000, int), 1 * (labels != "b"), np.zeros(1000))
+    always_b = Assessment(
+        data.df,
+        le,
+        data.labels(le),
+        np.ones(1000, int),
+        1 * (labels != "b"),
+        np.zeros(1000),
+        "windows",
+        *np.zeros((3, 1000), bool),
+    )
     text, report = as_text(always_b, []), json.loads(as_json(always_b, []))
     assert text.startswith("accuracy 33.3% as the mean over 3 of 3 classes, and 98.0% over all 1,000 windows")
     assert "right for 1 of 3 (33.3%)" in text
@@ -217,20 +227,22 @@ def test_mistakes_are_named_before_any_training(run, labelled, stored, tmp_path)
         load_classifier(run)
 
 
-def test_mixed_rates_are_named_and_an_unknown_one_hides_no_others(run, tmp_path):
+def test_mixed_rates_become_the_lowest_and_an_unknown_one_is_named(run, tmp_path):
     for name, rate in zip(SHAPES, ["250k", "1000k", "x"], strict=True):
         write_classes(tmp_path, np.random.default_rng(0), [name], files=1, rate=rate)
-    with pytest.warns(RecordingWarning, match="have 250,000 and 1,000,000 samples a second"):
+    with pytest.warns(RecordingWarning, match="give no sample rate, and are taken to have 250,000"):
         classifier = finetune(run, tmp_path, overrides=["train.steps=1", "data.validation_share=0"], quiet=True)
-    assert classifier.card.sample_rates == (250e3, 1e6)
+    assert classifier.card.sample_rates == (250e3,)
 
 
-def test_what_a_classifier_cannot_judge_is_refused(stored, tmp_path):
+def test_clips_at_another_rate_are_resampled_or_taken_as_they_are(stored, tmp_path):
     classifier, generator = load_classifier(stored), np.random.default_rng(0)
-    faster = write_classes(tmp_path / "faster", generator, ["tone"], rate="1000k")
-    with pytest.raises(rffm.RffmError, match=r"has 1,000,000 samples a second, .* trained on 250,000"):
-        assess(classifier, faster)
-    assert assess(classifier, faster, any_rate=True).accuracy > 0.9
-    (faster / "tone").rename(faster / "whistle")
-    with pytest.raises(rffm.RffmError, match="does not know whistle"):
-        assess(classifier, faster)
+    for number in range(10):
+        faster = resample_poly(signal("pulses", 4 * WINDOW, generator, carrier=0.05), 4, 1)
+        write(
+            tmp_path / "a" / "pulses" / f"{number}_1000k.cf32", faster * np.exp(1j * np.arange(16 * WINDOW), dtype="c8")
+        )
+    resampled, as_they_are = (assess(classifier, tmp_path / "a", any_rate=x) for x in (False, True))
+    assert (len(resampled.df), len(as_they_are.df), resampled.accuracy) == (40, 160, 1)
+    with pytest.raises(rffm.RffmError, match=r"has 10,000 samples a second, too few to hold any class"):
+        assess(classifier, write_classes(tmp_path / "b", generator, ["tone"], rate="10k"))
