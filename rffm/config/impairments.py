@@ -31,30 +31,21 @@ Range = Annotated[tuple[float, float], BeforeValidator(_pair)] | None
 class Impairments(BaseModel):
     """Each example draws each value uniformly from its range. One number is a fixed value, and None is off."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    phase_deg: Annotated[Range, _within(-360, 360)] = None
-    """The carrier's phase at the first sample, in degrees."""
-    carrier_offset: Annotated[Range, _within(-0.5, 0.5)] = None
-    """The carrier's frequency, in cycles a sample."""
+    phase_deg: Annotated[Range, _within(-360, 360)] = None  # of the carrier, at the first sample
+    carrier_offset: Annotated[Range, _within(-0.5, 0.5)] = None  # cycles per sample
+    # How much faster the sender's clock runs than the receiver's.
     clock_offset_ppm: Annotated[Range, _within(-MAX_CLOCK_OFFSET_PPM, MAX_CLOCK_OFFSET_PPM)] = None
-    """How much faster the sender's clock runs than the receiver's, in parts a million."""
-    multipath_delay: Annotated[Range, _within(0, 4096)] = None
-    """Fading: the last echo's delay, in samples. Without it, fading is flat."""
-    rician_k_db: Annotated[Range, _within(-100, 100)] = None
-    """Fading: the direct path's power over the echoes', in dB. Without it, Rayleigh."""
-    doppler: Annotated[Range, _within(0, 0.5)] = None
-    """Fading: the echoes' largest frequency shift, in cycles a sample. Without it, static."""
-    phase_noise_deg: Annotated[Range, _within(0, 180)] = None
-    """The RMS step of the phase's random walk from one sample to the next, in degrees."""
-    iq_gain_db: Annotated[Range, _within(-20, 20)] = None
-    """I/Q imbalance: the gain of I over that of Q, in dB."""
-    iq_phase_deg: Annotated[Range, _within(-45, 45)] = None
-    """I/Q imbalance: how far the Q axis leans towards I, in degrees."""
-    snr_db: Annotated[Range, _within(-100, 200)] = None
-    """The example's mean power over that of added white noise in the whole band, in dB."""
-    adc_headroom_db: Annotated[Range, _within(-60, 40)] = None
-    """An 8-bit ADC: its full scale over the example's peak, in dB. Below 0 it clips."""
+    # Any of the next three turns fading on. For each that is off, it is flat, Rayleigh or static.
+    multipath_delay: Annotated[Range, _within(0, 4096)] = None  # of the last echo, in samples
+    rician_k_db: Annotated[Range, _within(-100, 100)] = None  # the direct path's power over the echoes'
+    doppler: Annotated[Range, _within(0, 0.5)] = None  # the echoes' largest frequency shift, in cycles per sample
+    phase_noise_deg: Annotated[Range, _within(0, 180)] = None  # the RMS step of a random walk, from sample to sample
+    iq_gain_db: Annotated[Range, _within(-20, 20)] = None  # the gain of I over that of Q
+    iq_phase_deg: Annotated[Range, _within(-45, 45)] = None  # how far the Q axis leans towards I
+    snr_db: Annotated[Range, _within(-100, 200)] = None  # mean power over that of white noise in the whole band
+    adc_headroom_db: Annotated[Range, _within(-60, 40)] = None  # an 8-bit ADC's full scale over the peak; < 0 clips
 
     def __bool__(self) -> bool:
         return any(ends is not None for _, ends in self)

@@ -31,7 +31,7 @@ from rffm_kernels import dc_offset
 CPU = torch.device("cpu")
 READS_AHEAD = 2
 SAMPLES_AT_ONCE, MOST_STEPS_AT_ONCE = 1 << 19, 16  # for a small batch, most of the time is the ops' fixed cost
-MOST_SCANNED_SAMPLES, SCAN_BLOCK = 1 << 28, 1 << 18  # of float files, for NaN
+MOST_SCANNED_SAMPLES = 1 << 28  # of float files, for NaN
 NOTHING_TO_LEARN = "there is nothing to learn from"
 
 
@@ -186,13 +186,12 @@ def _open_corpus(config: DataConfig) -> dict[Recording, SourceConfig]:
 
 
 def _non_finite(recordings: Iterable[Recording]) -> Iterator[str]:
-    """Read through the float files, smallest first, for as long as that is quick."""
+    """Yield a problem for each float file with a NaN. It reads them smallest first, for as long as that is quick."""
     budget = MOST_SCANNED_SAMPLES
     for recording in sorted((x for x in recordings if x.datatype.component.kind == "f"), key=len):
         if (budget := budget - len(recording)) < 0:
             return
         try:
-            for start in range(0, len(recording), SCAN_BLOCK):
-                recording.read(start, min(SCAN_BLOCK, len(recording) - start))
+            recording.check_finite()
         except RecordingError as error:
             yield str(error)

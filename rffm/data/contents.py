@@ -3,18 +3,18 @@
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from rffm.data.segments import Segments
 from rffm.recordings import Recording
+from rffm.recordings.recording import BLOCK_SAMPLES
 
 BITS = 52  # so that a hash is exact as a float too
 SAMPLES, STRETCHES = 1 << 16, 4  # that are hashed of one recording: a cold disk seeks for each stretch
 CLOSER = 256  # times as many, where those are all constant
 MOST_EXAMPLE_SAMPLES = 1 << 25  # RadioML 2016.10a has 28 M
-BLOCK_SAMPLES = 1 << 18
 
 
 def content_hashes(segments: Segments) -> np.ndarray:
@@ -30,7 +30,7 @@ def content_hashes(segments: Segments) -> np.ndarray:
             if len(recording) > MOST_EXAMPLE_SAMPLES:  # too large to read: the file's hash and the example's number
                 hashes[rows] += numbers
             else:
-                blocks = _blocks(recording, examples.length * max(1, BLOCK_SAMPLES // examples.length))
+                blocks = recording.blocks(examples.length * max(1, BLOCK_SAMPLES // examples.length))
                 each = (_hash([row]) for block in blocks for row in block.reshape(-1, 2 * examples.length))
                 hashes[rows] = np.fromiter(each, np.int64)[numbers]
     return hashes
@@ -38,38 +38,24 @@ def content_hashes(segments: Segments) -> np.ndarray:
 
 def is_constant(recording: Recording) -> bool:
     """Return whether a recording holds one value throughout. Of a very long one, only many stretches are read."""
-    looks = (stretches(recording, *look) for look in ((64, 2), (SAMPLES * CLOSER, STRETCHES * CLOSER)))
+    looks = (recording.stretches(*look) for look in ((64, 2), (SAMPLES * CLOSER, STRETCHES * CLOSER)))
     first = recording.copy_stored(np.empty((1, 2), recording.datatype.component), 0)
     return all((part == first).all() for look in looks for part in look)
 
 
 def whole_hash(recording: Recording) -> int:
     """Return a hash of every stored sample."""
-    return _hash(_blocks(recording, BLOCK_SAMPLES))
+    return _hash(recording.blocks())
 
 
 def _quick_hash(recording: Recording) -> int:
     """Return a hash of all of a short recording, and of the length and a few stretches of any other."""
     if len(recording) <= SAMPLES:
         return whole_hash(recording)
-    parts: Iterable[np.ndarray] = [*stretches(recording, SAMPLES, STRETCHES)]
+    parts: Iterable[np.ndarray] = [*recording.stretches(SAMPLES, STRETCHES)]
     if all((part[1:] == part[:-1]).all() for part in parts):  # squelched captures would all look the same
-        parts = stretches(recording, SAMPLES * CLOSER, STRETCHES * CLOSER)
+        parts = recording.stretches(SAMPLES * CLOSER, STRETCHES * CLOSER)
     return _hash(itertools.chain([np.array([len(recording)], "<i8")], parts))
-
-
-def stretches(recording: Recording, samples: int, count: int) -> Iterator[np.ndarray]:
-    """Yield `count` evenly spaced stretches of stored samples, from the start to the end, with `samples` in all."""
-    length = -(-min(samples, len(recording)) // count)
-    for i in range(count):
-        out = np.empty((length, 2), recording.datatype.component)
-        yield recording.copy_stored(out, i * (len(recording) - length) // (count - 1))
-
-
-def _blocks(recording: Recording, size: int) -> Iterator[np.ndarray]:
-    for start in range(0, len(recording), size):
-        out = np.empty((min(size, len(recording) - start), 2), recording.datatype.component)
-        yield recording.copy_stored(out, start)
 
 
 def _hash(parts: Iterable[np.ndarray]) -> int:

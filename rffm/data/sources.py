@@ -21,7 +21,6 @@ from rffm import signals
 from rffm.batch import PREFIX_LENGTH
 from rffm.config import Config, SourceConfig
 from rffm.config.impairments import Impairments
-from rffm.data.contents import stretches
 from rffm.data.reading import read_into
 from rffm.data.segments import Segments, scrambled
 from rffm.data.silence import Silence
@@ -107,7 +106,7 @@ class Recorded:
             digests[x].update(self.segments.start[first : first + count] // length if x.examples else b"")
         samples, count = max(512, HASHED_SAMPLES // len(digests)), min(8, max(2, HASHED_STRETCHES // len(digests)))
         for x, digest in digests.items():
-            digest.update(b"".join(part.data for part in stretches(x, samples, count)))
+            digest.update(b"".join(part.data for part in x.stretches(samples, count)))
         names = short_names(digests)
         return [(names[x], digest.hexdigest()[:16]) for x, digest in digests.items()]
 

@@ -119,13 +119,10 @@ def survey(
 
     recordings = [*dict.fromkeys(entry for entry in entries if isinstance(entry, Recording)), *found.recordings]
     values = {"sample_rate": sample_rate, "center_frequency": center_frequency, "bandwidth": bandwidth}
-    if force is None:
-        notes += (
-            x for key, value in values.items() if value is not None for x in _note(key, value, _REPLACES, recordings)
-        )
-    recordings = [
-        x.with_metadata(sample_rate, center_frequency, bandwidth, replace=force is not False) for x in recordings
-    ]
+    for name, value in values.items():
+        notes += _note(name, value, _REPLACES, recordings) if force is None and value is not None else []
+    replace = force is not False
+    recordings = [x.with_metadata(sample_rate, center_frequency, bandwidth, replace=replace) for x in recordings]
     return Survey(recordings, sorted({*search.problems, *found.problems}), [*found.notes, *notes], found.skipped)
 
 

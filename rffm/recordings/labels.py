@@ -205,11 +205,8 @@ def _columns(names: list[str], required: bool) -> dict[str, int]:
         # A name counts if it says no more than its role: `file_name` does, and `file_size` does not.
         allowed = {*known, *_FILLERS, "sample", "sampling", "hz", "example", "type", "true", "id", "s", "sec"}
         ranked = [(rank(x, known), i) for i, x in enumerate(names) if set(words(x)) <= allowed]
-        if found := [
-            (place, "id" in words(names[i]), "name" not in words(names[i]), i)
-            for place, i in ranked
-            if place is not None
-        ]:
+        found = [(at, "id" in words(names[i]), "name" not in words(names[i]), i) for at, i in ranked if at is not None]
+        if found:
             columns[role] = min(found)[-1]
     if keys := [i for i, name in enumerate(names) if " ".join(words(name)) in _KEYS or (i, name) == (0, "")]:
         columns["key"] = keys[-1]

@@ -8,7 +8,7 @@ import numpy as np
 from rffm.recordings.recording import Recording
 
 BLOCKS, BLOCK_SAMPLES = 256, 4096
-SCANNED_SAMPLES, SCAN_BLOCK = 1 << 28, 1 << 18  # of a float file, for NaN: a few seconds
+SCANNED_SAMPLES = 1 << 28  # of a float file, for NaN: a few seconds
 CLIPPED_FRACTION, DC_FRACTION = 0.001, 0.1  # above these, a recording is flagged
 
 
@@ -41,9 +41,8 @@ def measure(recording: Recording) -> Levels:
     if len(recording) <= BLOCKS * BLOCK_SAMPLES:
         samples = recording.read()
     else:
-        searched = recording.datatype.component.kind == "f" and not may_hide_nan(recording)
-        for start in range(0, len(recording) * searched, SCAN_BLOCK):
-            recording.read(start, min(SCAN_BLOCK, len(recording) - start))  # it raises at a NaN
+        if not may_hide_nan(recording):
+            recording.check_finite()
         starts = [block * (len(recording) - BLOCK_SAMPLES) // (BLOCKS - 1) for block in range(BLOCKS)]
         samples = np.concatenate([recording.read(start, BLOCK_SAMPLES) for start in starts])
     wide = samples.astype(np.complex128)
@@ -68,5 +67,5 @@ def _clipped(values: np.ndarray, component: np.dtype) -> float:
 
 
 def _fraction(flags: np.ndarray) -> float:
-    """Of the samples whose I or Q is flagged."""
+    """Return the fraction of the samples whose I or Q is flagged."""
     return np.count_nonzero(flags.view(np.uint16)) / (len(flags) // 2)

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import index
@@ -19,6 +19,7 @@ from rffm.recordings.datatype import GIVEN, Datatype
 from rffm.recordings.storage import Mapped, Piece, Storage, opened
 
 T = TypeVar("T", bound=Hashable)
+BLOCK_SAMPLES = 1 << 18
 
 
 class RecordingWarning(UserWarning):
@@ -121,11 +122,9 @@ class Recording:
         """
         start, end = self._span(start, count)
         if isinstance(self.storage, Mapped) and len(self.storage.runs) == 1:
-            with contextlib.suppress(
-                OSError, ValueError, TypeError
-            ):  # no room for a map; or reading says what is wrong
+            with contextlib.suppress(OSError, ValueError, TypeError):  # no room for a map, or the copy names the cause
                 return opened(self.storage.map)[start:end]
-        return self.copy_stored(np.empty((end - start, 2), self.datatype.component), start)
+        return self._copy(start, end - start)
 
     def copy_stored(self, out: np.ndarray, start: int) -> np.ndarray:
         """Fill and return `out`, a contiguous (count, 2) array of `datatype.component`. No memory map is made."""
@@ -145,13 +144,30 @@ class Recording:
     def read(self, start: int = 0, count: int | None = None) -> np.ndarray:
         """Return `count` samples as complex64, or all from `start` on."""
         start, end = self._span(start, count)
-        samples = self.datatype.decode(self.copy_stored(np.empty((end - start, 2), self.datatype.component), start))
+        samples = self.datatype.decode(self._copy(start, end - start))
         if self.datatype.component.kind == "f" and not (finite := np.isfinite(samples)).all():
             raise RecordingError(
                 f"{self}: sample {start + int(finite.argmin()):,} is NaN or infinite. If it is really "
                 f"{self.datatype.name}, cut the bad samples out; if not, give the right datatype"
             )
         return samples
+
+    def blocks(self, size: int = BLOCK_SAMPLES) -> Iterator[np.ndarray]:
+        """Yield all the samples as stored, `size` at a time."""
+        return (self._copy(start, min(size, len(self) - start)) for start in range(0, len(self), size))
+
+    def stretches(self, samples: int, count: int) -> Iterator[np.ndarray]:
+        """Yield `count` evenly spaced stretches of stored samples, from start to end, with `samples` in all."""
+        length = -(-min(samples, len(self)) // count)
+        return (self._copy(i * (len(self) - length) // (count - 1), length) for i in range(count))
+
+    def check_finite(self) -> None:
+        """Read all the samples, if they are floats, and raise at the first NaN or infinity."""
+        for start in range(0, len(self), BLOCK_SAMPLES) if self.datatype.component.kind == "f" else ():
+            self.read(start, min(BLOCK_SAMPLES, len(self) - start))
+
+    def _copy(self, start: int, count: int) -> np.ndarray:
+        return self.copy_stored(np.empty((count, 2), self.datatype.component), start)
 
     def _span(self, start: int, count: int | None) -> tuple[int, int]:
         try:

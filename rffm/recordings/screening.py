@@ -91,12 +91,7 @@ def _is_vita49(data: Extent, head: bytes) -> bool:
 
 def probe(recording: Recording) -> np.ndarray:
     """Return stored samples from the start, the middle and the end."""
-    length, count = len(recording), min(PROBE_SAMPLES, len(recording))
-    starts = sorted({0, (length - count) // 2, length - count})
-    parts = np.empty((len(starts), count, 2), recording.datatype.component)
-    for part, start in zip(parts, starts, strict=True):
-        recording.copy_stored(part, start)
-    return parts.reshape(-1, 2)
+    return np.concatenate([*recording.stretches(3 * PROBE_SAMPLES, 3)], dtype=recording.datatype.component)
 
 
 def check_floats(recording: Recording) -> None:

@@ -14,7 +14,6 @@ from rffm.recordings.sigmf import DATA, META
 from rffm.recordings.storage import Mapped
 
 VIEWABLE = ("cf32_le", "ci32_le", "ci16_le", "ci8", "cu8")  # the datatypes that inspectrum reads
-BLOCK_SAMPLES = 1 << 18
 FULL_BAND = 0.45  # of the sample rate, each way: inspectrum draws a label above its box, and needs room for it
 
 
@@ -94,7 +93,5 @@ def _link_or_copy(recording: Recording, data: Path) -> str:
             data.symlink_to(recording.path.resolve())
             return datatype.name
     with data.open("xb") as file:
-        for start in range(0, size, BLOCK_SAMPLES):
-            block = recording.copy_stored(np.empty((min(BLOCK_SAMPLES, size - start), 2), datatype.component), start)
-            file.write((block if viewable else datatype.decode(block)).data)
+        file.writelines((block if viewable else datatype.decode(block)).data for block in recording.blocks())
     return datatype.name if viewable else "cf32_le"

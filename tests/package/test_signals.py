@@ -406,7 +406,8 @@ def test_impossible_impairments_are_refused(settings):
 
 
 def test_impairments_are_off_by_default_and_survive_json():
-    assert not OFF and Impairments(snr_db=0) and all(ends for _, ends in CHANNEL)
+    assert not OFF and Impairments(snr_db=0)
+    assert [name for name, ends in CHANNEL if not ends] == ["adc_headroom_db"]
     assert Impairments.model_validate_json(CHANNEL.model_dump_json()) == CHANNEL
 
 
