@@ -88,7 +88,8 @@ def test_annotations(tmp_path):
     with pytest.warns(RecordingWarning, match="1 of its annotations reach outside"):
         recording = rffm.open_recording(path)
     fields = (("core:comment", "to the end of its capture"),)
-    assert recording.annotations == ((2, 4, "2 FSK", 3e3, ()), (10, 22, None, None, fields), (60, 4, "7", None, ()))
+    expected = (2, 4, "2 FSK", 3e3, (), 500), (10, 22, None, None, fields, None), (60, 4, "7", None, (), None)
+    assert recording.annotations == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -311,7 +312,7 @@ def test_what_is_written_reads_back(tmp_path):
     copy, metadata = rffm.open_recording(tmp_path / "b.sigmf-meta"), json.loads((tmp_path / "b.sigmf-meta").read_text())
     assert_holds(copy)
     assert (copy.captures, copy.datetimes) == (source.captures, {0: "2025-03-04T10:20:30Z"})
-    assert copy.annotations == ((0, 8, "x", 9e5, (("rffm:snr_db", 3),)), (40, 8, "y", 3e3, ()))
+    assert copy.annotations == ((0, 8, "x", 9e5, (("rffm:snr_db", 3),), 0), (40, 8, "y", 3e3, (), 1e9 + 500))
     assert [x["core:frequency"] for x in metadata["captures"]] == [0, 1e9]  # IQEngine needs one
     assert [x["core:freq_lower_edge"] for x in metadata["annotations"]] == [-4.5e5, 1e9 - 1e3]
     with rffm.recordings.write_sigmf(tmp_path / "c.sigmf-data", SAMPLES.astype("c16").reshape(2, 4, 8)):
