@@ -4,6 +4,7 @@ from .classifier import Classifier as Classifier
 from .classifier import load_classifier as load_classifier
 from .classifier import load_embedder as load_embedder
 from .classifier import save_classifier as save_classifier
+from .clusters import embed_transmissions as embed_transmissions
 from .embedder import Embedder as Embedder
 from .embedding import embed as embed
 from .embedding import write_embeddings as write_embeddings

@@ -40,9 +40,17 @@ def embed(
 
 
 def write_embeddings(
-    embedder: Embedder, recordings: Recordings, out: str | Path, hop: int | None = None, datatype: str | None = None
+    embedder: Embedder,
+    recordings: Recordings,
+    out: str | Path,
+    hop: int | None = None,
+    datatype: str | None = None,
+    transmissions: "tuple[np.ndarray, pd.DataFrame] | None" = None,
 ) -> int:
-    """Write `vectors.npy`, `windows.csv` and `picture.png` into a new folder, in bounded memory. Return the count."""
+    """Write `vectors.npy`, `windows.csv` and `picture.png` into a new folder, in bounded memory. Return the count.
+
+    What `embed_transmissions` returned goes beside them, as `transmissions.npy` and `transmissions.csv`.
+    """
     sliding, done, drawn, points = _windows(embedder, recordings, hop, datatype), 0, [], []
     picked = np.random.default_rng(0).choice(count := len(sliding), min(count, MOST_DRAWN), replace=False)
     with new_folder(out) as folder, new_table(folder / "windows.csv", COLUMNS) as add_row:
@@ -58,6 +66,11 @@ def write_embeddings(
                     points.append(embeddings[rows])
                 done += len(windows)
         draw_embeddings(np.concatenate(points), _groups(drawn), folder / "picture.png")
+        if transmissions:
+            np.save(folder / "transmissions.npy", transmissions[0])
+            with new_table(folder / "transmissions.csv", [*transmissions[1]]) as add_transmission:
+                for row in transmissions[1].round(5).fillna("").itertuples(index=False):
+                    add_transmission(row)
     return count
 
 

@@ -29,6 +29,7 @@ FEWEST_STEPS, FEWEST_EPOCHS = 1000, 10
 BATCH_SIZES = 24, 512
 WARMUP_FRACTION = 0.1
 BACKBONE_RATE, PROBE_RATE = 1.5e-3, 1e-2  # learning rates. An architecture has its own
+GENTLE_STEPS, GENTLE_RATE = 250, 5e-4
 MOST_HELD_OUT = 0.4  # of a class's windows
 CARRIER_MARGIN = 0.3  # of accuracy: by more than that, the carrier is what tells the classes apart
 SAMPLED_ROWS = 1000
@@ -36,15 +37,20 @@ JUDGED_TRANSMISSIONS = 100  # of training, and of those held out
 CALIBRATION_SNRS = 22.0, 12.0  # dB: the threshold allows for a receiver that hears less well than those of training
 
 
-def run_config(config: ClassifierConfig, classifier: Classifier, examples: int) -> Config:
-    """Return the settings of the run: AdamW, with a linear warm-up and then a linear decay."""
+def run_config(config: ClassifierConfig, classifier: Classifier, examples: int, gentle: bool = False) -> Config:
+    """Return the settings of the run: AdamW, with a linear warm-up and then a linear decay.
+
+    A `gentle` run starts from a classifier that is already good, and is shorter and slower.
+    """
     size, steps, rate = config.data.batch_size, config.train.steps, config.optimizer.learning_rate
     if size == "auto":
         size = min(max(examples * FEWEST_EPOCHS // FEWEST_STEPS, BATCH_SIZES[0]), BATCH_SIZES[1])
     if steps == "auto":
-        steps = max(FEWEST_STEPS, FEWEST_EPOCHS * examples // size)
+        steps = max(GENTLE_STEPS if gentle else FEWEST_STEPS, FEWEST_EPOCHS * examples // size)
     backbone = classifier.card.architecture if isinstance(classifier.card.architecture, ModelConfig) else None
-    if rate == "auto":
+    if rate == "auto" and gentle:
+        rate = GENTLE_RATE
+    elif rate == "auto":
         rate = (PROBE_RATE if classifier.is_frozen else BACKBONE_RATE) if backbone else classifier.head.learning_rate
     patches = max(2, math.ceil(classifier.input_samples / (backbone or ModelConfig()).patch_size))
     machine = config.model_dump(include=set(Machine.model_fields))

@@ -18,6 +18,7 @@ from rffm.apply.assessment import as_text, score
 from rffm.apply.classifier import Card, Classifier, listed_rates, save_classifier
 from rffm.apply.outputs import claim_file
 from rffm.apply.preparation import means_are_signal, without_dc
+from rffm.apply.probe import fit_head
 from rffm.apply.recipe import (
     BalancedBatches,
     calibrated,
@@ -99,7 +100,8 @@ def _train(
         classifier.trained_on = _recordings(training)
         snr_db = config.data.augment.snr_db if silence is not None else None
         distinct = len(training) if silence is None else len(training) // 2  # those overlap by half
-        settings = run_config(config, classifier, distinct)
+        closed_form, gentle = _fits_head(start, config)
+        settings = run_config(config, classifier, distinct, gentle)
         task = kind(classifier, config if silence is None else _for_transmissions(config))
         if classifier.card.remove_dc:
             task.before_augmentation = functools.partial(without_dc, backend=config.backend)
@@ -110,13 +112,21 @@ def _train(
         folder = path and path.with_name(f"{path.name}.training") / identity.digest[:12]
         trainer = Trainer(settings, ranks, lambda _: task.to(device_of(settings)).train())
         run = Run(trainer, batches, identity, folder, quiet, advice=LESS_MEMORY)
-        run.complete(_header(classifier, training, validation, settings.data.batch_size, silence))
+        header = _header(classifier, training, validation, settings.data.batch_size, silence)
+        if closed_form or gentle:
+            fit_head(classifier, task, batches)
+            classifier.train().head.eval()  # a batch's own statistics would upset the fit
+        if closed_form:
+            run.announce(header | {"head": "fitted in closed form"})
+        else:
+            run.complete(header)
 
         classifier.zero_grad()
         classifier.eval().load_state_dict(ranks.gather(_statistics(classifier))[0], strict=False)
         if isinstance(task, Classification):
             classifier.calibration = calibrated(classifier, batches, validation, config)
-        made = {"steps": settings.train.steps, "batch_size": settings.data.batch_size, "windows": len(training)}
+        steps = 0 if closed_form else settings.train.steps
+        made = {"steps": steps, "batch_size": settings.data.batch_size, "windows": len(training)}
         scores, report = _score(task, classifier, validation, le) if validation and ranks.rank == 0 else ({}, "")
         classifier.card = classifier.card.model_copy(update={"training": origin | made | scores})
         if path and folder and ranks.rank == 0:
@@ -124,6 +134,18 @@ def _train(
         if report:
             run.display.say(f"validation {report}")
     return classifier
+
+
+def _fits_head(start: Start, config: ClassifierConfig) -> tuple[bool, bool]:
+    """Return whether a head in closed form is all the training, and whether it is the start of a gentle one.
+
+    A backbone that was not trained on views has too far to go for the second.
+    """
+    if isinstance(start, str) or not issubclass(DOWNSTREAM_TASKS[config.task], Classification):
+        return False, False
+    if config.model.freeze:
+        return config.train.steps == "auto", False
+    return False, config.model.pretrained and start.config.views > 1
 
 
 def _load(

@@ -107,18 +107,37 @@ def embed(
     window: Window = None,
     hop: Hop = None,
     datatype: Datatype = None,
+    clusters: Annotated[bool, typer.Option(help="Also embed, cluster and score each transmission.")] = True,
+    nearest: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="List the transmissions most like the strongest in this file.")
+    ] = None,
+    at: Annotated[int | None, typer.Option(metavar="SAMPLE", help="Or most like the one at this sample of it.")] = None,
     device: Device = "auto",
     precision: Precision = "auto",
     plugins: Plugins = None,
 ) -> None:
-    """Write an embedding for each window, and draw them."""
-    from rffm.apply import load_embedder, write_embeddings
+    """Write an embedding for each window and each transmission, and group the transmissions."""
+    from rffm.apply import embed_transmissions, load_embedder, write_embeddings
     from rffm.apply.outputs import beside
+    from rffm.apply.scanning import open_all
+    from rffm.files import check_folder
 
     run_plugins(plugins)
+    if (at is not None and not nearest) or (nearest and not clusters):
+        raise RffmError("--at needs --nearest, which does not go with --no-clusters")
     embedder, out = load_embedder(run, window, device, precision=precision), out or beside(run, "-embeddings")
-    count = write_embeddings(embedder, paths, out, hop, datatype)
+    check_folder(out)
+    recordings = open_all([*paths, nearest] if nearest else paths, datatype)
+    found = embed_transmissions(embedder, recordings, datatype, nearest, at) if clusters else None
+    count = write_embeddings(embedder, recordings, out, hop, None, found)
     print(f"wrote vectors.npy ({count:,} x {embedder.n_classes}), windows.csv and picture.png to {out}")
+    if found:
+        table = found[1]
+        print(f"and transmissions.npy and .csv, with {len(table):,} in {table['cluster'].nunique():,} clusters")
+        if len(table):
+            shown = table.nsmallest(11, "distance") if nearest else table.nlargest(5, "novelty")
+            shown = shown.drop(columns=["low", "high", "snr_db"]).to_string(index=False, float_format="%.2f")
+            print(printable(f"\nThe {'nearest' if nearest else 'most novel'}:\n{shown}"))
 
 
 def export(

@@ -36,8 +36,7 @@ class Survey:
         self.silence = np.zeros(len(segments))  # the fraction of its capture in which nothing is on
         self.banded = np.zeros(len(segments), bool)  # whether frequency edges select its channel
         captures: dict[tuple[Recording, Capture], list[int]] = {}
-        long = segments.each(lambda x: not x.examples and max(each.length for each in x.captures) >= SHORTEST_CAPTURE)
-        for row in np.flatnonzero(detects & (long | np.isfinite(clips.edges[:, 0]))).tolist():
+        for row in np.flatnonzero(segments.each(lambda x: x.examples is None and detects)).tolist():
             captures.setdefault(self._capture(row), []).append(row)
         for (recording, capture), rows in captures.items():
             self._search(recording, capture, rows)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from rffm.runtime import dtype_of
 from rffm.transfers import Download, upload
-from rffm_kernels.torch_internals import any_training
 
 if TYPE_CHECKING:
     from rffm.nn.model import Model
@@ -34,7 +33,7 @@ def infer(model: "Model", batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple
 
     On a GPU the next batch is read and queued before this one's outputs are waited for.
     """
-    if any_training(model):  # setting it again would slow a single example
+    if any(module.training for module in model.modules()):  # setting it again would slow a single example
         model.eval()
     weight = next(model.parameters(), torch.empty(0))
     bf16 = dtype_of(model.precision, weight.device) == torch.bfloat16

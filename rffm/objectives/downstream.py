@@ -42,10 +42,10 @@ class DownstreamTask(nn.Module):
         raise NotImplementedError
 
     def forward(self, batch: LabelledBatch) -> TaskOutput:
-        outputs, count = self.model(self._augmented(batch)).float(), batch.seeds.new_full((), len(batch))
+        outputs, count = self.model(self.augmented(batch)).float(), batch.seeds.new_full((), len(batch))
         return TaskOutput(self.loss(outputs, batch.targets), count, count, {"outputs": outputs})
 
-    def _augmented(self, batch: LabelledBatch) -> Tensor:
+    def augmented(self, batch: LabelledBatch) -> Tensor:
         x, size = self.before_augmentation(batch.x)[:, 0], batch.x.shape[-1]
         if self.config.data.roll:
             x = x.take_along_dim((torch.arange(size, device=x.device) + batch.seeds[:, None, None]) % size, -1)

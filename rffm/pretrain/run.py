@@ -123,6 +123,11 @@ class Run:
             self.display.say(f"finished{f', with {validation}' if validation else ''}", self.train.steps)
             return validation, best
 
+    def announce(self, header: Mapping[str, object]) -> None:
+        ranks = {"ranks": self.ranks.size} if self.ranks.size > 1 else {}
+        lines = {**header, **self.trainer.step.runtime.describe(), **ranks}
+        self.display.say("\n".join(f"{name:<11} {text}" for name, text in lines.items()))
+
     def _start(self, header: Mapping[str, object], allow: Collection[str], cleanup: contextlib.ExitStack) -> None:
         trainer, start = self.trainer, None
         refuse_unlike_ranks(self.ranks, trainer.step.runtime, self.data)
@@ -137,9 +142,7 @@ class Run:
             self.checkpoints = CheckpointManager(self.path, trainer, self.data, metrics, self.display)
             cleanup.callback(self.checkpoints.close)
         trainer.start_from(start)
-        ranks = {"ranks": self.ranks.size} if self.ranks.size > 1 else {}
-        lines = {**header, **trainer.step.runtime.describe(), **ranks}
-        self.display.say("\n".join(f"{name:<11} {text}" for name, text in lines.items()))
+        self.announce(header)
         if self.path and (done := trainer.done):
             verb = "the run is already finished:" if done == self.train.steps else "resuming from"
             self.display.say(f"{verb} {checkpoint_path(self.path, done)}", done)
