@@ -36,8 +36,10 @@ def main() -> None:
             name, problem, *arguments = connection.recv()
             signal.alarm(DEADLINE_SECONDS)  # it kills the process, even inside a call to the driver
             torch.cuda.set_device(problem.device if problem.device.type == "cuda" else -1)
-            answer = {"compile": compile_ahead, "measure": measure}[name](problem, *arguments)
-            if answer and answer.fatal:
+            if name == "compile":
+                compile_ahead(problem, *arguments)
+            answer = measure(problem, *arguments) if name == "measure" else Measurement()
+            if answer.fatal:
                 connection.send(answer)
                 break
             torch.cuda.empty_cache()  # before the parent goes on
