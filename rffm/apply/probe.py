@@ -9,7 +9,7 @@ from torch import Tensor
 from rffm.apply.calibration import pool
 from rffm.apply.classifier import Classifier
 from rffm.apply.recipe import BalancedBatches
-from rffm.nn.inference import infer
+from rffm.nn.model.base import infer
 from rffm.objectives.downstream import DownstreamTask
 
 SAMPLES = 1 << 22  # in all the windows that are embedded, unless the classes need more

@@ -22,7 +22,7 @@ from rffm.data.columns import CLIP, ORIGIN, RECORDING, TRANSMISSION
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.data.transmissions import jittered, read_with_noise, windows_of
-from rffm.nn.inference import examples_at_once, infer
+from rffm.nn.model.base import examples_at_once, infer
 from rffm.signals import impair
 
 FEWEST_STEPS, FEWEST_EPOCHS = 1000, 10

@@ -13,8 +13,8 @@ from torch import Tensor
 from rffm.data.reading import read
 from rffm.data.segments import Segments, Sliding
 from rffm.errors import ArgumentError, NonFiniteError, RecordingError, listed
-from rffm.nn.inference import examples_at_once, infer
 from rffm.nn.model import Model
+from rffm.nn.model.base import examples_at_once, infer
 from rffm.recordings import Capture, Origins, Recording, RecordingWarning, find_recordings
 from rffm.recordings.datatype import Datatype
 

@@ -12,8 +12,8 @@ from rffm.data.columns import FILE, RAILS, column_of
 from rffm.data.dataset import Dataset, Mask
 from rffm.data.encoder import Encoder
 from rffm.errors import ArgumentError, NonFiniteError, check_count
-from rffm.nn.inference import examples_at_once, infer
 from rffm.nn.model import Model
+from rffm.nn.model.base import examples_at_once, infer
 
 
 @dataclass(frozen=True, eq=False, repr=False)

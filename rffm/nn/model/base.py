@@ -1,11 +1,13 @@
-"""What all classifiers share: sizes, freezing, inference, and saving."""
+"""What all classifiers share: sizes, freezing, saving, and the batched inference that every command runs on."""
 
 import io
 import os
 import pickle
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +16,15 @@ from torch import Tensor, nn
 from rffm.checkpoint import is_stored
 from rffm.errors import InputError, NonFiniteError, RffmError, WeightsError, WeightsNotFoundError, check_count
 from rffm.files import atomically
-from rffm.nn.inference import examples_at_once, infer
+from rffm.runtime import dtype_of
+from rffm.transfers import Download, upload
 from rffm_kernels.torch_internals import BatchNorm
 
 File = str | os.PathLike[str] | BinaryIO
+T = TypeVar("T")
+
+CPU_SAMPLES, GPU_SAMPLES = 1 << 17, 1 << 20  # in a batch
+GPU_BYTES_PER_SAMPLE = 1 << 14  # of a card's memory: twice what CNN's activations take in float32
 
 
 class Model(nn.Module):
@@ -57,7 +64,7 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """That of the first parameter."""
+        """The device of the first parameter."""
         return next(self.parameters(), torch.empty(0)).device
 
     @property
@@ -141,6 +148,34 @@ class Model(nn.Module):
         if not torch.jit.is_tracing() and x.shape[1:] != (1, 2, samples):
             raise InputError(f"this {name} takes shape (batch, 1, 2, {samples}), not {tuple(x.shape)}")
         return x
+
+
+def examples_at_once(model: Model) -> int:
+    """Return the batch size that keeps the model's device busy."""
+    samples = CPU_SAMPLES
+    if (device := model.device).type == "cuda":
+        samples = min(GPU_SAMPLES, torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_SAMPLE)
+    return max(1, samples // model.input_samples)
+
+
+def infer(model: Model, batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T, Tensor]]:
+    """Yield each batch's tag and its outputs on the CPU, computed in eval mode at `model.precision`.
+
+    On a GPU the next batch is read and queued before this one's outputs are waited for.
+    """
+    if any(module.training for module in model.modules()):  # setting it again would slow a single example
+        model.eval()
+    weight = next(model.parameters(), torch.empty(0))
+    bf16 = dtype_of(model.precision, weight.device) == torch.bfloat16
+    queued: deque[tuple[T, Download]] = deque()
+    for tag, x in batches:
+        with torch.no_grad(), torch.autocast(weight.device.type, torch.bfloat16) if bf16 else nullcontext():
+            outputs = model(upload(x, weight.device).to(x.dtype if x.is_complex() else weight.dtype))
+        queued.append((tag, Download(outputs.float() if bf16 else outputs)))
+        if len(queued) > weight.is_cuda:
+            tag, download = queued.popleft()
+            yield tag, download.result()
+    yield from ((tag, download.result()) for tag, download in queued)
 
 
 def _split_iq(x: Any, samples: int) -> Any:

@@ -34,7 +34,7 @@ def data():
 
 @pytest.mark.parametrize("batch_size", [1, np.int64(2), 512])
 def test_every_figure_comes_from_one_pass(data, batch_size, monkeypatch):
-    monkeypatch.setattr("rffm.nn.inference.CPU_SAMPLES", 12)
+    monkeypatch.setattr("rffm.nn.model.base.CPU_SAMPLES", 12)
     model, state = Echo(3, 3), torch.get_rng_state()
     result = evaluate(model, data, LE, batch_size)
     assert (result.accuracy, result.top_k(2), result.top_k(3)) == (0.4, 0.8, 1)

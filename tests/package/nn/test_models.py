@@ -133,7 +133,7 @@ def test_outputs_are_in_eval_mode_without_gradients_from_any_type(kind):
 def test_outputs_take_a_large_batch_in_parts(monkeypatch):
     model, x, sizes = Own(8, 3).eval(), examples(10), []
     expected = model(x)
-    monkeypatch.setattr("rffm.nn.inference.CPU_SAMPLES", 2 * 16)
+    monkeypatch.setattr("rffm.nn.model.base.CPU_SAMPLES", 2 * 16)
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     assert_close(model.outputs(x), expected)
     assert sizes == [4, 4, 2]
