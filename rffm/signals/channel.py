@@ -11,8 +11,10 @@ from rffm.errors import RffmError
 from rffm.signals.draws import Stream, between, check_seeds, keys_of, normal, uniform
 from rffm.signals.planes import LEAD, SINC, TAPS, energy, pair, planes_of, rows_at_once, shape, turned
 from rffm.transfers import upload
+from rffm_kernels.ops.registration import computed_once
 
 FIELDS = tuple(Impairments.model_fields)  # their order picks each one's random number
+
 ECHOES = 4
 LAST_ECHO_DB = -10  # beside the first; the power falls exponentially with the delay
 
@@ -134,7 +136,8 @@ def _carrier(samples: int, keys: Tensor, drawn: Drawn) -> Tensor:
     cycles = _time(samples, keys.device) * drawn.get("carrier_offset", 0.0) + drawn.get("phase_deg", 0.0) / 360
     if "phase_noise_deg" in drawn:
         steps = torch.stack(normal(keys, Stream.PHASE_NOISE, math.ceil(samples / 2)).unbind(), dim=2).flatten(1)
-        cycles = cycles + steps[:, :samples].double().cumsum(1) * (drawn["phase_noise_deg"] * (math.sqrt(2) / 360))
+        walk = computed_once(steps[:, :samples].double().cumsum(1))  # torch 2.11 fails to fuse a scan with what follows
+        cycles = cycles + walk * (drawn["phase_noise_deg"] * (math.sqrt(2) / 360))
     return cycles
 
 
