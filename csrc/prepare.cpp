@@ -1,5 +1,6 @@
-// Windows of I and Q to a model's patches; reference/prepare.py explains the formulas.
 // Each lane follows a window of its own, so the recurrences stay scalar.
+#include "prepare.h"
+
 #include "parallel.h"
 
 // Squares of floats may overflow or vanish in float32.
@@ -14,9 +15,8 @@ struct Complex {
 
 INLINE double ramp(double x) { return std::min(std::max(x, 0.0), 1.0); }
 
-// Writes whichever it is given of the prepared patches, their mask, and each whole window's DC offset.
-EXPORT void prepare_patches(const float* patches, const int64_t* lengths, float* out, bool* mask, float* offsets,
-                            Index windows, Index count, Index width, Index remove_carrier, double dc_f) {
+void prepare_patches(const float* patches, const int64_t* lengths, float* out, bool* mask, float* offsets,
+                     Index windows, Index count, Index width, Index remove_carrier, double dc_f) {
   const bool remove_dc = dc_f > 0;  // the F statistic from which a mean is removed
   each_row(ceil_div(windows, kLanes), kLanes * count * width, [=](Index group) {
     const Index first = group * kLanes, lanes = std::min(kLanes, windows - first), size = width / 2;
@@ -33,7 +33,8 @@ EXPORT void prepare_patches(const float* patches, const int64_t* lengths, float*
         for (Index lane = 0; lane < lanes; ++lane)
           for (Index at = 2 * valid(lane); at < width; ++at) across(at)[lane] = 0;
       };
-      transpose(lanes, width, [&](Index lane) { return patches + start(lane); }, across);
+      // Spare lanes repeat the last window, since a masked store is slow.
+      transpose(kLanes, width, [&](Index lane) { return patches + start(std::min(lane, lanes - 1)); }, across);
       clear_padding();
       Complex own{};
       for (Index at = 0; at < width; at += 2) {

@@ -16,6 +16,7 @@ any_requires_grad = torch._C._any_requires_grad  # of the tensors, and lists of 
 assert_async = torch._assert_async  # on the device, with no host sync and no graph break
 gpu_sleep = torch.cuda._sleep  # for so many cycles
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as gradients are under `is_grads_batched`
+_PLAIN = nn.Parameter, Tensor, torch._subclasses.FakeTensor
 
 
 def is_traced() -> bool:
@@ -44,21 +45,46 @@ def is_stock(module: nn.Module, *kinds: type[nn.Module], **settings: Any) -> boo
     It is exactly of one of these kinds, with these settings and plain parameters, and is neither hooked nor patched.
     """
     every = nn.modules.module
-    return (
-        type(module) in kinds
-        and "forward" not in module.__dict__
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (every._global_forward_hooks or every._global_forward_pre_hooks)
-        and not (every._global_backward_hooks or every._global_backward_pre_hooks)
-        and all(getattr(module, name) == value for name, value in settings.items())
-        and all(x is None or is_plain(x) for x in module._parameters.values())
-    )
+    if (
+        type(module) not in kinds
+        or "forward" in module.__dict__
+        or (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+        or (every._global_forward_hooks or every._global_forward_pre_hooks)
+        or (every._global_backward_hooks or every._global_backward_pre_hooks)
+    ):
+        return False
+    for name in settings:  # generators would take as long as all the rest
+        if member(module, name) != settings[name]:
+            return False
+    for x in module._parameters.values():  # noqa: SIM110
+        if not (x is None or is_plain(x)):
+            return False
+    return True
+
+
+def member(module: nn.Module, name: str) -> Any:
+    """`getattr`, which for a parameter or a submodule takes five times as long."""
+    if name in module._parameters:
+        return module._parameters[name]
+    return module._modules[name] if name in module._modules else getattr(module, name)
+
+
+def any_training(module: nn.Module) -> bool:
+    """Whether any of `module.modules()` is in training mode, without the time that it takes to name each."""
+    modules: list[Any] = [module]
+    seen = {id(None)}  # a submodule may be None, or refer back to its parent
+    for each in modules:
+        if id(each) not in seen:
+            if each.training:
+                return True
+            seen.add(id(each))
+            modules += each._modules.values()
+    return False
 
 
 def is_plain(x: Tensor) -> bool:
     """Whether x is dense, and of no subclass with arithmetic of its own, as a quantized or sharded tensor is."""
-    return type(x) in (Tensor, nn.Parameter, torch._subclasses.FakeTensor) and x.layout == torch.strided
+    return type(x) in _PLAIN and x.layout == torch.strided
 
 
 def has_gradient_hooks(x: Tensor) -> bool:

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from rffm.apply.classifier import Classifier, WithEmbedding
-from rffm.apply.embedder import Embedder
+from rffm.apply.embedder import Embedder, Patches
 from rffm.apply.outputs import claim_file
-from rffm.batch import PREFIX_LENGTH
+from rffm.apply.preparation import Preparation
 from rffm.errors import RffmError
 from rffm.files import atomically, new_folder
-from rffm.models.qwen3 import EPS, Qwen3Backbone, Qwen3CausalIQ
+from rffm.models.qwen3 import EPS, Qwen3CausalIQ
 from rffm.nn.model import CLDNN, Model
 
 TOLERANCE = 2e-3  # of the largest output
@@ -49,7 +48,7 @@ def export_onnx(model: Model, out: str | Path, unknown: bool = False) -> float:
         if calibration and (unknown or model.card.inputs == "transmissions"):
             names, plain = [*names, "embedding"], _Whitened(plain, calibration.whitening)
             expected = plain.split(WithEmbedding(model).outputs(x))
-    graph = _trace(plain, x[:2], names)
+    graph = _trace(_Float32Ends(plain), x[:2], names)
     ClearMetadataAndDocStringPass()(graph.model)  # each node has a stack trace, with the paths of this machine
     graph.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     with atomically(path) as partial:
@@ -99,22 +98,43 @@ def _exportable(model: Model) -> Any:
     """Return a copy on the CPU that is good only for export."""
     twin = copy.deepcopy(model).cpu().float()
     for module in list(twin.modules()):
-        if isinstance(module, Embedder) and isinstance(module.model, Qwen3CausalIQ):
-            module.model.add_module("backbone", _PatchesOnly(module.model.backbone))
-        elif isinstance(module, CLDNN):
+        if isinstance(module, CLDNN):
             module.add_module("gru", _OnnxGRU(module.gru))
     return twin.eval()
 
 
-class _PatchesOnly(nn.Module):
-    """An embedder masks the metadata and nothing else, and RoPE knows only distances: its graph needs no mask."""
+class _Float32Ends(nn.Module):
+    """The same model, in a form that survives OpenVINO, which has no float64 and by default computes in bf16.
 
-    def __init__(self, backbone: Qwen3Backbone) -> None:
+    In bf16 a carrier's phase, which reaches thousands of radians, is noise. OpenVINO keeps float32 for every node that
+    reaches an output without passing a GEMM or a convolution. So the prepared windows, and the embedding that a head
+    standardizes, are added to the first output with a factor of zero.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.model, self.training = model, False
 
-    def forward(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
-        return F.pad(self.backbone(tokens[:, PREFIX_LENGTH:]), (0, 0, PREFIX_LENGTH, 0))
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        kept: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for module in self.model.modules():
+                if isinstance(module, Patches | Preparation):
+                    hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: _unit_peak(*inputs)))
+                    hooks.enter_context(module.register_forward_hook(lambda _, inputs, y: kept.append(y)))
+                elif isinstance(module, Classifier) and isinstance(module.front, Embedder):
+                    *_, linear = module.head.children()
+                    hooks.enter_context(linear.register_forward_pre_hook(lambda _, inputs: kept.extend(inputs)))
+            first, *others = outputs if isinstance(outputs := self.model(x), tuple) else [outputs]
+        for y in kept:
+            first = first + 0 * y.flatten(1).mean(1).view(-1, *[1] * (first.dim() - 1))
+        return first, *others
+
+
+def _unit_peak(x: Tensor) -> Tensor:
+    """Scale each example to a peak of 1, so that its squares neither overflow nor vanish in float32."""
+    peak = x.abs().amax((1, 2, 3), keepdim=True)
+    return x / torch.where(peak > 0, peak, 1)
 
 
 class _Whitened(nn.Module):

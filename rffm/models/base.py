@@ -48,6 +48,13 @@ class CausalPatchModel(nn.Module):
         """Return hidden states, zero where `mask` is false. `capacity` is the batch's token-count bucket."""
         raise NotImplementedError
 
+    def patch_states(self, patches: Tensor) -> Tensor:
+        """Return the hidden states (B, N, D) of (B, N, 2P) patches that are all valid, with the metadata masked."""
+        windows, count, _ = patches.shape
+        tokens = self.tokens(patches.new_zeros(windows, PREFIX_LENGTH), patches)
+        mask = (torch.arange(tokens.shape[1], device=patches.device) >= PREFIX_LENGTH).expand(tokens.shape[:2])
+        return self.contextualize(tokens, mask, windows * count)[:, PREFIX_LENGTH:]
+
     def embed(self, batch: PatchBatch) -> Tensor:
         """(B, 3 + N, D): the tokens that enter the backbone."""
         _, patches, elements = batch.patches.shape

@@ -4,6 +4,9 @@ The modules' forward passes are the definition. A layer whose modules are all st
 blocks; one that has a module replaced, wrapped or hooked calls its modules.
 """
 
+from itertools import chain
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,7 +28,7 @@ from rffm_kernels import (
     rope_tables,
 )
 from rffm_kernels.reference import rms_norm, rope, sdpa
-from rffm_kernels.torch_internals import is_stock, is_traced
+from rffm_kernels.torch_internals import is_stock, is_traced, member
 from rffm_kernels.variants import Sizes
 
 EPS = 1e-6
@@ -117,45 +120,38 @@ class Layer(nn.Module):
         self.post_attention_layernorm = RMSNorm(sizes.width, EPS)
 
     def forward(self, stream: Stream, sequences: Packed | Padded) -> Stream:
-        if isinstance(sequences, Packed) and self.can_fuse():
-            return self._fused(stream, sequences)
+        if isinstance(sequences, Packed) and (weights := self.stock_weights()):
+            return self._fused(stream, sequences, weights)
         x = stream.value()
         x = x + self.self_attn(self.input_layernorm(x), sequences)
         x = x + self.mlp(self.post_attention_layernorm(x))
         return Stream(x)
 
-    def can_fuse(self) -> bool:
-        """Whether no module of the layer has been replaced, wrapped or hooked."""
-        attention, mlp = self.self_attn, self.mlp
+    def stock_weights(self) -> list[Tensor]:
+        """Return the weights as the two blocks take them, or none if a module is replaced, wrapped or hooked."""
+        attention, mlp, weights = member(self, "self_attn"), member(self, "mlp"), []
         if not (is_stock(attention, Attention) and is_stock(mlp, MLP)):
-            return False
-        norms = self.input_layernorm, attention.q_norm, attention.k_norm, self.post_attention_layernorm
-        linears = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
-        linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-        stock_norms = all(is_stock(norm, RMSNorm, eps=EPS) for norm in norms)
-        return stock_norms and all(is_stock(layer, nn.Linear, bias=None) for layer in linears)
+            return []
+        for parent, names in (
+            (self, ["input_layernorm"]),
+            (attention, ["q_proj", "k_proj", "v_proj", "q_norm", "k_norm", "o_proj"]),
+            (self, ["post_attention_layernorm"]),
+            (mlp, ["gate_proj", "up_proj", "down_proj"]),
+        ):
+            for name in names:
+                module = member(parent, name)
+                if not (
+                    is_stock(module, RMSNorm, eps=EPS) if "norm" in name else is_stock(module, nn.Linear, bias=None)
+                ):
+                    return []
+                weights.append(member(module, "weight"))
+        return weights
 
-    def _fused(self, stream: Stream, sequences: Packed) -> Stream:
-        attention, mlp, backend = self.self_attn, self.mlp, sequences.backend
-        stream = attention_block(
-            stream,
-            sequences.packing.offsets,
-            sequences.packing.max_length,
-            sequences.angles,
-            norm=self.input_layernorm.weight,
-            query=attention.q_proj.weight,
-            key=attention.k_proj.weight,
-            value=attention.v_proj.weight,
-            query_norm=attention.q_norm.weight,
-            key_norm=attention.k_norm.weight,
-            output=attention.o_proj.weight,
-            eps=EPS,
-            backend=backend,
-            spare_memory=sequences.spare_memory,
-            tile_map=sequences.tile_map,
-        )
-        weights = self.post_attention_layernorm.weight, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight
-        return mlp_block(stream, *weights, EPS, backend, sequences.spare_memory)
+    def _fused(self, stream: Stream, sequences: Packed, weights: list[Any]) -> Stream:
+        packing = sequences.packing
+        options: list[Any] = [EPS, sequences.backend, sequences.spare_memory]
+        arguments = [packing.offsets, packing.max_length, sequences.angles, *weights[:7], *options, sequences.tile_map]
+        return mlp_block(attention_block(stream, *arguments), *weights[7:], *options)
 
 
 class Qwen3Backbone(nn.Module):
@@ -217,3 +213,23 @@ class Qwen3CausalIQ(CausalPatchModel):
 
     def contextualize(self, tokens: Tensor, mask: Tensor, capacity: int) -> Tensor:
         return self.backbone(tokens, mask, capacity)
+
+    def patch_states(self, patches: Tensor) -> Tensor:
+        if is_traced() and self.stock_weights():  # RoPE knows only distances, so the graph needs no mask
+            return self.backbone(self.patch_projection(patches))
+        return super().patch_states(patches)
+
+    def stock_weights(self) -> list[Tensor]:
+        """Return the weights as `embed` in the kernels takes them, or none if a module is not stock."""
+        projection, backbone = member(self, "patch_projection"), member(self, "backbone")
+        if not (
+            is_stock(self, Qwen3CausalIQ) and is_stock(projection, nn.Linear) and is_stock(backbone, Qwen3Backbone)
+        ):
+            return []
+        if not vars(self).keys().isdisjoint(("tokens", "contextualize", "patch_states")):  # a method is patched
+            return []
+        layers = [layer.stock_weights() if is_stock(layer, Layer) else [] for layer in member(backbone, "layers")]
+        norm, bias = member(backbone, "norm"), member(projection, "bias")
+        if not (layers and all(layers) and is_stock(norm, RMSNorm, eps=EPS)) or bias is None:
+            return []
+        return [member(projection, "weight"), bias, member(norm, "weight"), *chain.from_iterable(layers)]

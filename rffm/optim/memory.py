@@ -99,7 +99,7 @@ def _backbone_bytes(backbone: Qwen3Backbone, runtime: Runtime, recompute: bool, 
     width, hidden = sizes.width, sizes.feed_forward
     query, key = sizes.query_heads * sizes.head_width, sizes.kv_heads * sizes.head_width
     unfused = itemsize * (4 * width + 3 * hidden + 6 * query + 5 * key)  # no autotuning candidate keeps more
-    if runtime.backend == "reference" or not all(isinstance(x, Layer) and x.can_fuse() for x in backbone.layers):
+    if runtime.backend == "reference" or not all(isinstance(x, Layer) and x.stock_weights() for x in backbone.layers):
         kept = (2.6 if itemsize == 2 else 4) * (6 * width + 4 * hidden + 9 * query + 3 * key)  # norms keep float32
     elif runtime.fuses and not spare_memory:
         kept = itemsize * (2 * width + hidden + 3 * query + 3 * key) + 100  # and a few float32 scales

@@ -65,6 +65,16 @@ def test_an_altered_module_is_not_stock():
     assert not internals.is_stock(nn.Linear(2, 2), nn.Linear, bias=None)
 
 
+def test_members_and_modes_of_modules():
+    model = nn.Sequential(layer := nn.Linear(2, 2, bias=False)).eval()
+    layer.register_module("absent", None)
+    assert internals.member(model, "0") is layer and internals.member(layer, "weight") is layer.weight
+    assert (internals.member(layer, "bias"), internals.member(layer, "in_features")) == (None, 2)
+    assert not internals.any_training(model)
+    layer.train()
+    assert internals.any_training(model)
+
+
 def test_tensors():
     x, seen = torch.ones(2, requires_grad=True), []
     assert internals.any_requires_grad(1, [X, x]) and not internals.any_requires_grad(1, None, [X])

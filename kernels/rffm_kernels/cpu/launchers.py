@@ -229,3 +229,17 @@ def prepare_patches(
 
 def dc_offset(patches: Tensor, lengths: Tensor, dc: Tensor) -> None:
     call("prepare_patches", patches.float(), lengths, None, None, dc, *patches.shape, False, WINDOW_F, writes=[])
+
+
+def embed(
+    x: Tensor,
+    weights: list[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    sizes: list[int],
+    shape: list[int],
+    eps: float,
+    out: Tensor,
+) -> None:
+    """`weights`, `sizes` and `shape` are the fields of embed.cpp's structs."""
+    call("embed", x, weights[:3], weights[3:], cos, sin, sizes, shape, WINDOW_F, eps, out, writes=[out])

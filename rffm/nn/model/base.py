@@ -18,7 +18,7 @@ from rffm.errors import InputError, NonFiniteError, RffmError, WeightsError, Wei
 from rffm.files import atomically
 from rffm.runtime import dtype_of
 from rffm.transfers import Download, upload
-from rffm_kernels.torch_internals import BatchNorm
+from rffm_kernels.torch_internals import BatchNorm, any_training
 
 File = str | os.PathLike[str] | BinaryIO
 T = TypeVar("T")
@@ -163,7 +163,7 @@ def infer(model: Model, batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T
 
     On a GPU the next batch is read and queued before this one's outputs are waited for.
     """
-    if any(module.training for module in model.modules()):  # setting it again would slow a single example
+    if any_training(model):  # setting it again would slow a single example
         model.eval()
     weight = next(model.parameters(), torch.empty(0))
     bf16 = dtype_of(model.precision, weight.device) == torch.bfloat16

@@ -1,5 +1,6 @@
 import json
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -20,6 +21,47 @@ from rffm.nn.model import Model
 from tests.support import toy_config
 
 
+def as_openvino_in_bf16(path):
+    """Return a session that rounds to bf16 wherever OpenVINO's CPU plugin may (`Graph::EnforceInferencePrecision`).
+
+    That is at every node but those which reach an output without passing a GEMM, a convolution or an RNN. It rounds
+    more often than the plugin, which fuses nodes.
+    """
+    model = onnx.shape_inference.infer_shapes(onnx.load(path))
+    graph, matrix_ops = model.graph, ("MatMul", "Gemm", "Conv", "GRU")
+    dtypes = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.value_info, *graph.output)}
+    dtypes |= {x.name: x.data_type for x in graph.initializer}
+    exact, constant, nodes = {x.name for x in graph.output}, {"", *(x.name for x in graph.initializer)}, []
+    for node in reversed(graph.node):
+        if node.op_type not in matrix_ops and exact.intersection(node.output):
+            exact.update(node.input)
+
+    def rounded(source, target, like):
+        if dtypes.get(like) not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
+            return [onnx.helper.make_node("Identity", [source], [target])]
+        down = onnx.helper.make_node("Cast", [source], [target + " bf16"], to=onnx.TensorProto.BFLOAT16)
+        return [down, onnx.helper.make_node("Cast", down.output, [target], to=dtypes[like])]
+
+    for number, node in enumerate(graph.node):
+        after = []
+        if constant.issuperset(node.input):
+            constant.update(node.output)
+        elif node.op_type in matrix_ops or not exact.intersection(node.output):
+            for i, name in enumerate(node.input):
+                if name and (node.op_type in matrix_ops or name not in constant):
+                    node.input[i] = f"input {i} of {number}"
+                    nodes += rounded(name, node.input[i], name)
+            for i, name in enumerate(node.output):
+                node.output[i] = f"output {i} of {number}"
+                after += rounded(node.output[i], name, name)
+        nodes += [node, *after]
+    model.graph.CopyFrom(onnx.helper.make_graph(nodes, "bf16", graph.input, graph.output, graph.initializer))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
 @pytest.mark.parametrize("kind", ["cnn", "cldnn", "qwen3", "tiny"])
 def test_onnx_gives_the_same_outputs_at_any_batch_size(kind, stored, tmp_path):
     if kind == "tiny":
@@ -32,6 +74,11 @@ def test_onnx_gives_the_same_outputs_at_any_batch_size(kind, stored, tmp_path):
     session, x = onnxruntime.InferenceSession(tmp_path / "model.onnx"), 1e5 * torch.randn(9, 1, 2, model.input_samples)
     x[::2] += 2e5  # a DC offset
     assert_close(torch.from_numpy(session.run(None, {"iq": x.numpy()})[0]), model.outputs(x), rtol=1e-3, atol=1e-3)
+    tones = (torch.tensor([[-2.9], [0.7], [2.2]]) * torch.arange(model.input_samples) * 1j).exp()
+    x = torch.view_as_real(tones + torch.randn_like(tones) / 5).mT[:, None]
+    lowered, expected = as_openvino_in_bf16(tmp_path / "model.onnx"), model.outputs(x)
+    found = torch.from_numpy(lowered.run(None, {"iq": x.numpy()})[0])
+    assert (found - expected).norm() < 0.02 * expected.norm()
     assert b"preparation.py" not in (tmp_path / "model.onnx").read_bytes()
     if kind != "tiny":
         assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == model.encoder.labels
