@@ -1,6 +1,7 @@
 """Writing files: completely or not at all, under a free name, and with a failure that names the path."""
 
 import contextlib
+import csv
 import errno
 import fcntl
 import itertools
@@ -9,7 +10,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -19,6 +20,7 @@ from rffm.errors import RffmError
 PARTIAL = ".rffm-partial"  # ends the name of a folder that a killed writer leaves behind
 LOCK = ".lock"
 STAGED, MOVING = "staged", "moving.json"  # in a new folder's PARTIAL: its files, and their names once all are written
+FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 @contextlib.contextmanager
@@ -130,3 +132,34 @@ def _discard(path: Path) -> None:
         file.rename(path / PARTIAL / STAGED / file.name)
     (path / PARTIAL / MOVING).unlink(missing_ok=True)
     shutil.rmtree(path / PARTIAL / STAGED, ignore_errors=True)
+
+
+def beside(model: Path, ending: str, suffix: str = "") -> Path:
+    """Return a new name next to a classifier or a run, or in the current folder where that place is read-only."""
+    model = model.resolve() if model.name in ("", "..") else model
+    folder = model.parent if os.access(model.parent, os.W_OK) else Path()
+    return unused(folder, (model.name if model.is_dir() else model.stem) + ending, suffix)
+
+
+def claim_file(path: str | Path) -> Path:
+    """Fail before the work, and not after it, if the file exists or could not be made."""
+    if os.path.lexists(path := Path(path)):
+        raise RffmError(f"{path} exists already. Choose a new name, since nothing is overwritten")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    return path
+
+
+@contextlib.contextmanager
+def new_table(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Sequence[object]], None]]:
+    """Yield a function that adds a row to a new CSV file."""
+    with path.open("x", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        yield lambda row: writer.writerow(map(_cell, row))
+
+
+def _cell(value: object) -> object:
+    """Return the value, quoted if it is text that a spreadsheet would run as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value

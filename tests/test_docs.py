@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from rffm.cli import app
-from rffm.config.classifier import ClassifierConfig
 from rffm.config.loading import _keys
+from rffm.config.schema import ClassifierConfig
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -34,7 +34,7 @@ class Region:
         self.returned: deque[tuple[int, int]] = deque()  # a tensor may die on any thread, at any time
 
     def take(self, size: int) -> np.ndarray | None:
-        """The lowest free block that is large enough. It comes back when the array is collected."""
+        """Return the lowest free block that is large enough. It comes back when the array is collected."""
         while self.returned:
             self._merge(*self.returned.pop())
         for i, (start, end) in enumerate(self.free):
@@ -61,15 +61,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """As `like.new_empty`, with `like`'s shape by default."""
+    """Return `like.new_empty`, with `like`'s shape by default."""
     shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
     # In deterministic mode torch fills new memory with NaN, which the tests rely on.
     real = type(like) in (Tensor, torch.nn.Parameter) and like.is_cpu and hasattr(mmap, "MAP_PRIVATE")
-    if (
-        not real
-        or (size := math.prod(shape) * dtype.itemsize) < SMALLEST
-        or torch.are_deterministic_algorithms_enabled()
-    ):
+    size = math.prod(shape) * dtype.itemsize if real else 0
+    if not real or size < SMALLEST or torch.are_deterministic_algorithms_enabled():
         return like.new_empty(shape, dtype=dtype)
     storage = torch.from_numpy(_take(-(-size // ALIGNMENT) * ALIGNMENT)).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]

@@ -40,11 +40,8 @@ def in_float64(op: Op, arguments: tuple) -> tuple:
     """Return a copy of the arguments, for the oracle."""
 
     def widened(x: Tensor) -> Tensor:
-        return (
-            x.detach()
-            .to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
-            .requires_grad_(x.requires_grad)
-        )
+        dtype = torch.float64 if x.is_floating_point() else x.dtype
+        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
 
     return tuple(
         tree_map_only(Tensor, torch.clone if i in op.always_float32 else widened, argument)
@@ -63,9 +60,9 @@ def error(actual: Tensor, expected: Tensor) -> float:
     squares = expected.nan_to_num().square()
     if squares.mean() < 1e-24:  # a result that should be zero is held to the size of the arguments
         squares = torch.ones_like(squares)
-    whole = (difference.square().sum() / squares.sum()).sqrt()
+    overall = (difference.square().sum() / squares.sum()).sqrt()
     worst = (difference / (squares.sqrt() + squares.mean(-1, keepdim=True).clamp_min(squares.mean()).sqrt())).max()
-    return float(torch.maximum(whole, worst / OUTLIER).nan_to_num(math.inf))
+    return float(torch.maximum(overall, worst / OUTLIER).nan_to_num(math.inf))
 
 
 def oracle(op: Op, arguments: tuple) -> dict[str, Tensor]:

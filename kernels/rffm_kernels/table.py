@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 import rffm_kernels as ops
-from rffm_kernels.stream import SQUARES_WIDTH
-from rffm_kernels.variants import Sizes
+from rffm_kernels.variants import SQUARES_WIDTH, Sizes
 
 
 class Draw:

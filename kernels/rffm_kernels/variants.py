@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 ATTENTION_TILE_SIZES = (16, 32, 64, 128)  # of queries, or of keys: those that a tile map covers
+SQUARES_WIDTH = 64  # a fused block sums squares over this many columns at a time
 UNFUSED, CUDNN = "unfused", "cudnn"  # the names of the two variants that are no back end's own kernels
 
 

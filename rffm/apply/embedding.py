@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rffm.apply.embedder import Embedder
-from rffm.apply.outputs import new_table
 from rffm.apply.scanning import Recordings, check_lengths, open_all, scan
 from rffm.data.segments import Segments, Sliding
 from rffm.display import Display
 from rffm.errors import check_count, listed
-from rffm.files import new_folder
+from rffm.files import new_folder, new_table
 from rffm.recordings import Annotation, Recording, RecordingWarning, short_names
 from rffm.report.classifier import draw_embeddings
 

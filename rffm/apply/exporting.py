@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 from rffm.apply.classifier import Classifier, WithEmbedding
 from rffm.apply.embedder import Embedder, Patches
-from rffm.apply.outputs import claim_file
 from rffm.apply.preparation import Preparation
 from rffm.errors import RffmError
-from rffm.files import atomically, new_folder
+from rffm.files import atomically, claim_file, new_folder
 from rffm.models.qwen3 import EPS, Qwen3CausalIQ
 from rffm.nn.model import CLDNN, Model
 

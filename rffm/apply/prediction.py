@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ import numpy as np
 
 from rffm.apply.classifier import SILENCE, Classifier, WithEmbedding
 from rffm.apply.monitor import FIELDS, Event, Monitor
-from rffm.apply.outputs import new_table
 from rffm.apply.scanning import Recordings, check_lengths, open_all, scan
 from rffm.data.reading import chunks, read
 from rffm.data.segments import Segments
@@ -22,9 +20,10 @@ from rffm.data.transmissions import SHORTEST_CAPTURE
 from rffm.display import Display
 from rffm.dsp import detect, is_like_noise
 from rffm.errors import check_count
-from rffm.files import new_folder, unused
+from rffm.files import new_folder, new_table, unused
 from rffm.recordings import Recording, file_stems, write_sigmf
 from rffm.recordings.finding import IGNORE
+from rffm.recordings.recording import capture_at
 from rffm.recordings.writing import FULL_BAND
 from rffm.report import Box, draw_spectrogram
 
@@ -145,9 +144,8 @@ def _results(classifier: Classifier, recordings: list[Recording], hop: int | Non
     with Display(int(tuner.sliding(segments, hop, to_end=True).counts.sum()), "window", stderr=True) as display:
         done = 0
         for rows in np.split(np.arange(len(segments)), np.flatnonzero(np.diff(detected)) + 1):
-            for recording, result in (_detected if detected[rows[0]] else _throughout)(
-                classifier, segments[rows], hop, any_rate
-            ):
+            classify = _detected if detected[rows[0]] else _throughout
+            for recording, result in classify(classifier, segments[rows], hop, any_rate):
                 yield recording, result
                 if isinstance(result, Window) and (done := done + 1) % 256 == 0:
                     display.show(done)
@@ -166,15 +164,15 @@ def _detected(classifier: Classifier, captures: Segments, hop: int | None, any_r
     """Classify each capture's transmissions. A window gets the label of the strongest that it overlaps."""
     size = CPU_CHUNK if classifier.device.type == "cpu" else GPU_CHUNK
     for recording, first, length in captures:
-        monitor = Monitor(classifier, recording.sample_rate, _center(recording, first), any_rate, check=False)
+        center = capture_at(recording.captures, first).center_frequency
+        monitor = Monitor(classifier, recording.sample_rate, center, any_rate, check=False)
         span = classifier.tuner(any_rate).span(recording.sample_rate)
         starts = itertools.chain(range(0, length - span, hop or span), [length - span, math.inf])
         start, waiting, recent = next(starts), list[Event](), list[Event]()
         for chunk in itertools.chain(chunks(recording, first, length, size), [None]):
             whole = chunk is None and length < SHORTEST_CAPTURE and not _is_noise(recording, first, length)
-            ended, settled = (
-                (monitor.finish(whole), length) if chunk is None else (monitor.push(chunk), monitor.settled)
-            )
+            ended = monitor.finish(whole) if chunk is None else monitor.push(chunk)
+            settled = length if chunk is None else monitor.settled
             waiting, recent = sorted(waiting + ended, key=lambda x: x.start), recent + ended
             while waiting and waiting[0].start < settled:
                 event = waiting.pop(0)
@@ -182,10 +180,8 @@ def _detected(classifier: Classifier, captures: Segments, hop: int | None, any_r
             recent = sorted((x for x in recent if x.end > start), key=lambda x: -(x.snr_db or 0))
             while start + span <= settled:
                 over = next((x for x in recent if x.start < start + span and x.end > start), None)
-                yield (
-                    recording,
-                    Window(first + start, *((over.label, over.confidence) if over else (SILENCE, math.nan))),
-                )
+                label, confidence = (over.label, over.confidence) if over else (SILENCE, math.nan)
+                yield recording, Window(first + int(start), label, confidence)
                 start = next(starts)
 
 
@@ -200,8 +196,8 @@ def _throughout(classifier: Classifier, captures: Segments, hop: int | None, any
         sliding = classifier.tuner(any_rate).sliding(captures, hop, to_end=True)
         for batch, rows, constant, outputs in scan(WithEmbedding(classifier), sliding):
             verdicts = classifier.judge(outputs)
-            found = map(Window, batch.start.tolist(), classifier.names(verdicts), verdicts.confidences.tolist())
-            found = (Window(x.start, SILENCE, math.nan) if flat else x for x, flat in zip(found, constant, strict=True))
+            each = map(Window, batch.start.tolist(), classifier.names(verdicts), verdicts.confidences.tolist())
+            found = (Window(x.start, SILENCE, math.nan) if flat else x for x, flat in zip(each, constant, strict=True))
             yield from zip(rows.tolist(), batch.end.tolist(), found, strict=True)
 
     for row, along in itertools.groupby(windows(), lambda x: x[0]):
@@ -219,10 +215,6 @@ def _throughout(classifier: Classifier, captures: Segments, hop: int | None, any
             last, count = Event(start, end, label, confidence, recording.sample_rate), 1
         if last and not math.isnan(last.confidence):
             yield recording, last
-
-
-def _center(recording: Recording, sample: int) -> float | None:
-    return recording.captures[bisect_right(recording.captures, sample, key=lambda x: x.start) - 1].center_frequency
 
 
 def _row(recording: Recording, window: Window) -> tuple[str, int, float | None, str | int, float]:
@@ -253,8 +245,6 @@ def _draw(summary: Summary, out: Path) -> None:
         Box(event.start, event.end, *(event.band or (-FULL_BAND, FULL_BAND)), str(event.label))
         for event in summary.first
     ]
-    retunes = [b.start for a, b in itertools.pairwise(x.captures) if a.center_frequency != b.center_frequency]
+    retunes = [at for at in x.retunes if at < length]
     title = x.name if complete else f"{x.name}: the first {len(boxes):,} transmissions"
-    draw_spectrogram(
-        x.read, length, out, title, x.sample_rate, x.center_frequency, [at for at in retunes if at < length], boxes
-    )
+    draw_spectrogram(x.read, length, out, title, x.sample_rate, x.center_frequency, retunes, boxes)

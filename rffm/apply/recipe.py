@@ -14,9 +14,8 @@ from rffm.apply.classifier import Classifier, WithEmbedding
 from rffm.apply.preparation import without_dc
 from rffm.batch import PREFIX_LENGTH, LabelledBatch
 from rffm.config import Config, ModelConfig, validate
-from rffm.config.classifier import ClassifierConfig
 from rffm.config.impairments import Impairments, Range
-from rffm.config.schema import Machine
+from rffm.config.schema import ClassifierConfig, Machine
 from rffm.data.channels import MOST_WINDOWS, evenly
 from rffm.data.columns import CLIP, ORIGIN, RECORDING, TRANSMISSION
 from rffm.data.dataset import Dataset

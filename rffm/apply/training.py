@@ -16,7 +16,6 @@ import torch
 
 from rffm.apply.assessment import as_text, score
 from rffm.apply.classifier import Card, Classifier, listed_rates, save_classifier
-from rffm.apply.outputs import claim_file
 from rffm.apply.preparation import means_are_signal, without_dc
 from rffm.apply.probe import fit_head
 from rffm.apply.recipe import (
@@ -30,7 +29,8 @@ from rffm.apply.recipe import (
 )
 from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import registered
-from rffm.config.classifier import ClassifierConfig, classifier_config
+from rffm.config.loading import classifier_config
+from rffm.config.schema import ClassifierConfig
 from rffm.data.channels import Tuner, is_same_rate
 from rffm.data.columns import FILE, RECORDING, SAMPLE_RATE
 from rffm.data.dataset import Dataset
@@ -39,7 +39,7 @@ from rffm.data.labelled import WINDOW, Clips
 from rffm.data.transmissions import Survey, training_windows
 from rffm.dsp import is_like_noise
 from rffm.errors import ArgumentError, ConfigError, RffmError, listed
-from rffm.files import unused
+from rffm.files import claim_file, unused
 from rffm.nn.eval.evaluation import outputs_on
 from rffm.nn.model.factory import architecture_name
 from rffm.objectives.downstream import DOWNSTREAM_TASKS, Classification, DownstreamTask

@@ -8,10 +8,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from rffm.cli.classify import SETTINGS, evaluate, finetune, train_classifier
+from rffm.cli.apply import SETTINGS, embed, evaluate, export, finetune, predict, train_classifier
 from rffm.cli.inspect import inspect
 from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, plain_warnings, run_plugins
-from rffm.cli.use import embed, export, predict
 from rffm.errors import RffmError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

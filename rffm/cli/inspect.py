@@ -116,12 +116,10 @@ def _draw(recording: "Recording", name: str, folder: Path) -> Path:
     title = name.encode(errors="replace").decode()
     stem = re.sub(r"[^\w.-]+", "_", title).strip("_").encode()[-200:].decode(errors="ignore")
     out = unused(folder, stem.lstrip("."), ".png")
-    pairs = zip(recording.captures, recording.captures[1:], strict=False)
-    retunes = [after.start for before, after in pairs if before.center_frequency != after.center_frequency]
     rate, frequency = recording.sample_rate, recording.center_frequency
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        draw_spectrogram(recording.read, len(recording), out, title, rate, frequency, retunes)
+        draw_spectrogram(recording.read, len(recording), out, title, rate, frequency, recording.retunes)
     except OSError as error:
         raise RffmError(f"{out}: {error.strerror}. Give --spectrograms a folder that can be written") from error
     return out

@@ -22,20 +22,10 @@ Plugins = Annotated[
     list[Path] | None,
     typer.Option("--plugin", metavar="FILE", exists=True, dir_okay=False, help="Python that registers your parts."),
 ]
-Paths = Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")]
 Datatype = Annotated[
     str | None, typer.Option(metavar="TYPE", help="How the samples are stored, such as cu8 or ci16_le.")
 ]
 SampleRate = Annotated[float | None, typer.Option(metavar="HZ", help="The sample rate of the recordings.")]
-ModelArgument = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="From `rffm finetune` or `rffm train-classifier`.")
-]
-AnyRate = Annotated[bool, typer.Option("--any-rate", help="Take samples as they are, and resample nothing.")]
-Reject = Annotated[
-    float, typer.Option(metavar="FRACTION", help="Of known transmissions that may be called unknown; 0 for none.")
-]
-Precision = Annotated[str, typer.Option(help="float32 or bf16. auto is bf16 on a GPU that has it.")]
-Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto is a GPU where there is one.")]
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from rffm.config.schema import Config, Section, SourceConfig
+from rffm.config.schema import ClassifierConfig, Config, Section, SourceConfig
 from rffm.errors import ConfigError, listed
 
 MAX_BYTES, MAX_WRITTEN_BYTES = 1 << 16, 1 << 26
@@ -30,6 +30,11 @@ def load_config(source: str | Path = "mini", overrides: Iterable[str] = ()) -> C
 def load_written(path: Path, overrides: Iterable[str] = ()) -> Config:
     """Read the file that a run wrote. That can be far larger, with every path that a shell's pattern gave."""
     return validate(overridden(_read(path, Path(), (), MAX_WRITTEN_BYTES), overrides))
+
+
+def classifier_config(overrides: Iterable[str] = ()) -> ClassifierConfig:
+    """Return the default settings of a classifier's training, with overrides such as `train.steps=100`."""
+    return validate_as(ClassifierConfig, overridden(ClassifierConfig().model_dump(), overrides))
 
 
 def overridden(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from rffm.data.segments import Segments, scrambled
 from rffm.data.silence import Silence
 from rffm.errors import ConfigError, RecordingError
 from rffm.recordings import Recording, RecordingWarning, short_names
+from rffm.recordings.recording import capture_at
 from rffm.runtime import Runtime
 from rffm.signals.modulations import DISTINCT
 from rffm.transfers import upload
@@ -175,8 +176,7 @@ class Recorded:
 
 
 def _metadata(recording: Recording, sample: int) -> tuple[float | None, ...]:
-    capture = recording.captures[bisect_right(recording.captures, sample, key=lambda capture: capture.start) - 1]
-    return recording.sample_rate, capture.center_frequency, recording.bandwidth
+    return recording.sample_rate, capture_at(recording.captures, sample).center_frequency, recording.bandwidth
 
 
 class _Bandwidths:

@@ -1,7 +1,6 @@
 """Labelled captures as they were recorded, to the windows that hold their transmissions."""
 
 import warnings
-from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import cast
@@ -20,6 +19,7 @@ from rffm.data.stored import Stored
 from rffm.dsp import Transmission, detect
 from rffm.errors import listed
 from rffm.recordings import Capture, Recording, RecordingWarning
+from rffm.recordings.recording import capture_at
 
 SHORTEST_CAPTURE = 8192  # samples: a shorter one is too short to show its noise floor
 WEAKEST = 1 / 30  # of a clip's strongest transmission: a weaker one is taken to be another transmitter's
@@ -107,8 +107,7 @@ class Survey:
     def _capture(self, row: int) -> tuple[Recording, Capture]:
         segments = self.clips.segments
         recording = segments.recordings[segments.source[row]]
-        number = bisect_right(recording.captures, segments.start[row], key=lambda capture: capture.start)
-        return recording, recording.captures[number - 1]
+        return recording, capture_at(recording.captures, segments.start[row])
 
     def _search(self, recording: Recording, capture: Capture, rows: list[int]) -> None:
         stream = chunks(recording, capture.start, capture.length) if capture.length >= SHORTEST_CAPTURE else ()

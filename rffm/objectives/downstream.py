@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rffm import signals
 from rffm.batch import LabelledBatch
-from rffm.config.classifier import ClassifierConfig
+from rffm.config.schema import ClassifierConfig
 from rffm.errors import ArgumentError, listed
 from rffm.objectives.pretraining import TaskOutput
 

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import math
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from operator import index
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -32,6 +34,10 @@ class Capture(NamedTuple):
     start: int
     length: int
     center_frequency: float | None = None
+
+
+def capture_at(captures: Sequence[Capture], sample: int) -> Capture:
+    return captures[bisect_right(captures, sample, key=lambda capture: capture.start) - 1]
 
 
 class Annotation(NamedTuple):
@@ -112,8 +118,13 @@ class Recording:
 
     @property
     def center_frequency(self) -> float | None:
-        """The first capture's."""
+        """The center frequency of the first capture."""
         return self.captures[0].center_frequency
+
+    @property
+    def retunes(self) -> list[int]:
+        """The samples at which the center frequency changes."""
+        return [b.start for a, b in pairwise(self.captures) if a.center_frequency != b.center_frequency]
 
     def stored(self, start: int, count: int) -> np.ndarray:
         """Return I and Q as stored, (count, 2) of `datatype.component`: a read-only view, where the layout allows one.

@@ -5,9 +5,7 @@ Real writers stray from the schema, so only the fields that rffm uses are checke
 
 import json
 import os
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -19,7 +17,7 @@ from rffm.recordings import headerless, limits, screening
 from rffm.recordings.archive import members_of
 from rffm.recordings.datatype import Given
 from rffm.recordings.labels import tidy
-from rffm.recordings.recording import Annotation, Capture, Origins, Recording
+from rffm.recordings.recording import Annotation, Capture, Origins, Recording, capture_at
 from rffm.recordings.storage import Extent, Mapped
 
 META, DATA = ".sigmf-meta", ".sigmf-data"
@@ -323,7 +321,7 @@ def _annotations(
         if (start := 0 if segment.sample_start is None else segment.sample_start - first_index) > total:
             raise _cut_short("an annotation", start, total)
         if segment.sample_count is None:  # by the spec, it lasts as long as its capture
-            capture = captures[bisect_right(captures, max(start, 0), key=attrgetter("start")) - 1]
+            capture = capture_at(captures, max(start, 0))
             end = capture.start + capture.length
         else:
             end = start + segment.sample_count

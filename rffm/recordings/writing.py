@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from rffm.recordings.recording import Capture, Recording
+from rffm.recordings.recording import Capture, Recording, capture_at
 from rffm.recordings.sigmf import DATA, META
 from rffm.recordings.storage import Mapped
 
@@ -34,8 +33,7 @@ class Annotator:
         """`band` is in Hz from the center frequency. It defaults to the full band, where the rate is known."""
         entry = {"core:sample_start": start, "core:sample_count": length, "core:label": label, **(fields or {})}
         if edges := band or (self._rate and (-FULL_BAND * self._rate, FULL_BAND * self._rate)):
-            capture = self._captures[bisect_right(self._captures, start, key=lambda x: x.start) - 1]
-            center = capture.center_frequency or 0
+            center = capture_at(self._captures, start).center_frequency or 0
             entry |= {"core:freq_lower_edge": center + edges[0], "core:freq_upper_edge": center + edges[1]}
         self._file.write(self._separator + json.dumps(entry))
         self._separator = ",\n"

@@ -1,4 +1,4 @@
-"""Plots. They take arrays, and know nothing of files or models."""
+"""Plots. They take arrays, and know nothing of files or models. None uses pyplot, which would look for a display."""
 
 from rffm.report.spectrogram import Box, draw_spectrogram, spectrogram
 

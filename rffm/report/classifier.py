@@ -1,4 +1,4 @@
-"""Pictures of a classifier's results and of embeddings. Labels are the user's text, and are never read as mathtext."""
+"""Pictures of a classifier's results and of embeddings."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps, rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from numpy.typing import ArrayLike
 
 from rffm.errors import RffmError
@@ -17,12 +20,13 @@ MOST_LABELS = 80  # on one axis
 MOST_GROUPS = 20  # with a colour of their own
 MARKERS = "osD^v"
 
+# Labels and file names are the user's text, and are never read as mathtext.
+plain_text = rc_context({"text.parse_math": False, "axes.formatter.use_mathtext": False})
 
+
+@plain_text
 def draw_confusion(matrix: ArrayLike, labels: Sequence[Any], out: Path | str) -> None:
     """Write a PNG. Rows are true classes, as fractions or counts; one without examples is grey."""
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure  # without pyplot, which would look for a display
-
     counts, names = np.asarray(matrix, float), _texts(labels)
     if counts.shape != (len(names), len(names)) or not names:
         raise RffmError(f"a confusion matrix of shape {counts.shape} does not fit {len(names)} labels")
@@ -35,8 +39,8 @@ def draw_confusion(matrix: ArrayLike, labels: Sequence[Any], out: Path | str) ->
     image = axes.imshow(percent, cmap=colormaps["Blues"].with_extremes(bad="0.88"), vmin=0, vmax=100)
     figure.colorbar(image, label="Fraction of the true class (%)", pad=0.02, aspect=6 * side)
     ticks, shown = _thinned(names)
-    axes.set_xticks(ticks, shown, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
-    axes.set_yticks(ticks, shown, parse_math=False)
+    axes.set_xticks(ticks, shown, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(ticks, shown)
     axes.set(xlabel="Predicted", ylabel="True")
     if len(names) <= MOST_NUMBERED_CLASSES:
         for row, column in np.argwhere(percent > 0.5):
@@ -46,23 +50,19 @@ def draw_confusion(matrix: ArrayLike, labels: Sequence[Any], out: Path | str) ->
     figure.savefig(out, dpi=120, bbox_inches="tight")
 
 
+@plain_text
 def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], column: str, out: Path | str) -> None:
     """Write a PNG of each curve's accuracies, from 0 to 1, against its values of the column.
 
     Finite numbers are joined by lines. Where any value is something else, each gets a place of its own on the axis,
     and a lone curve has bars.
     """
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
-
     if not curves or any(len(values) != len(accuracies) for values, accuracies in curves.values()):
         raise RffmError("give one or more curves, each with an accuracy for every value")
     if any(accuracy < 0 or accuracy > 1 for _, accuracies in curves.values() for accuracy in accuracies):
         raise RffmError("a curve has its values first, and then accuracies from 0 to 1")
     every = [value for values, _ in curves.values() for value in values]
-    numeric = all(
-        isinstance(value, Real) and not isinstance(value, bool) and np.isfinite(float(value)) for value in every
-    )
+    numeric = all(isinstance(x, Real) and not isinstance(x, bool) and np.isfinite(float(x)) for x in every)
     places = {text: place for place, text in enumerate(dict.fromkeys(map(str, every)))}
 
     figure = Figure(figsize=(8 if numeric else np.clip(0.2 * len(places), 8, 16), 4.5))
@@ -75,21 +75,17 @@ def draw_accuracy(curves: Mapping[str, tuple[Sequence[Any], Sequence[float]]], c
             axes.bar(x, accuracies, 0.6, alpha=0.4)
     if not numeric:
         ticks, shown = _thinned(_texts([*places]))
-        axes.set_xticks(ticks, shown, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
-    axes.set_xlabel("SNR (dB)" if column == "SNR" else column, parse_math=False)
-    axes.set(ylabel="Accuracy", ylim=(0, 1))
+        axes.set_xticks(ticks, shown, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set(xlabel="SNR (dB)" if column == "SNR" else column, ylabel="Accuracy", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
-    legend = axes.legend(axes.lines, _texts([*curves]), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    axes.legend(axes.lines, _texts([*curves]), loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
     figure.savefig(out, dpi=120, bbox_inches="tight")
 
 
+@plain_text
 def draw_embeddings(embeddings: np.ndarray, groups: Sequence[str], out: Path) -> None:
     """Write a PNG of their first two principal components. The largest groups get a colour each."""
-    from matplotlib.figure import Figure  # without pyplot, which would look for a display
-
     points, fractions = _principal_components(embeddings)
     named, members = sorted(name for name, _ in Counter(groups).most_common(MOST_GROUPS)), np.array(groups)
 
@@ -100,15 +96,10 @@ def draw_embeddings(embeddings: np.ndarray, groups: Sequence[str], out: Path) ->
         axes.plot(*points[members == name].T, marker, markersize=size, alpha=0.7, markeredgewidth=0)
     if (rest := ~np.isin(members, named)).any():
         axes.plot(*points[rest].T, "o", color="0.75", markersize=size, markeredgewidth=0, zorder=1)
-    axes.set(
-        xlabel=f"First component ({fractions[0]:.0%} of the variance)", ylabel=f"Second component ({fractions[1]:.0%})"
-    )
+    axes.set_xlabel(f"First component ({fractions[0]:.0%} of the variance)")
+    axes.set_ylabel(f"Second component ({fractions[1]:.0%})")
     names = _texts([*named, "others"][: len(axes.lines)])
-    legend = axes.legend(
-        axes.lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=8 / size
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    axes.legend(axes.lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=8 / size)
     figure.savefig(out, dpi=120, bbox_inches="tight")
 
 

@@ -3,13 +3,12 @@
 import math
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 LOSSES: dict[str, dict[str, Any]] = {
     "loss": {"label": "Training", "color": "C0", "linewidth": 1},
@@ -43,9 +42,7 @@ def curves_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     return {key: np.array(found).reshape(-1, 2).T for key, found in points.items() if np.isfinite(found[1::2]).any()}
 
 
-def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
-    from matplotlib.figure import Figure  # without pyplot, which would look for a display
-
+def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> Figure:
     figure = Figure(figsize=(11, 6), layout="constrained")
     axes = figure.subplot_mosaic([["loss", key] for key in SMALL], width_ratios=[2, 1], sharex=True)
     for key, style in LOSSES.items():
@@ -74,15 +71,12 @@ def draw_curves(curves: Mapping[str, np.ndarray], title: str) -> "Figure":
     return figure
 
 
-def draw_runs(runs: Mapping[str, Mapping[str, np.ndarray]]) -> "Figure":
+def draw_runs(runs: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
     """Return a panel for each curve, with a line for each of the named runs."""
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-
     figure = Figure(figsize=(12, 7), layout="constrained")
     panels = {key: f"{style['label']} loss" for key, style in LOSSES.items()} | SMALL
     axes = figure.subplot_mosaic([[key for key in LOSSES for _ in SMALL], [key for key in SMALL for _ in LOSSES]])
-    styles = [{"color": f"C{i}", "linestyle": ("-", "--", ":")[i // 10 % 3]} for i in range(len(runs))]
+    styles: list[Any] = [{"color": f"C{i}", "linestyle": ("-", "--", ":")[i // 10 % 3]} for i in range(len(runs))]
     for key, label in panels.items():
         for curves, style in zip(runs.values(), styles, strict=True):
             _plot(axes[key], curves.get(key, np.empty((2, 0))), marker=".", linewidth=1, **style)
@@ -94,8 +88,8 @@ def draw_runs(runs: Mapping[str, Mapping[str, np.ndarray]]) -> "Figure":
     return figure
 
 
-def _plot(axes: "Axes", points: np.ndarray, **style: Any) -> None:
-    """Many points become the medians of stretches, in a band from their least to their most."""
+def _plot(axes: Axes, points: np.ndarray, **style: Any) -> None:
+    """Draw a curve. Many points become the medians of stretches, in a band from their least to their most."""
     steps, values = points
     if len(steps) > MOST_POINTS:
         stretches = np.array_split(values, MOST_POINTS)
@@ -107,10 +101,8 @@ def _plot(axes: "Axes", points: np.ndarray, **style: Any) -> None:
     axes.plot(steps, values, **style)
 
 
-def draw_predictions(true: np.ndarray, predicted: np.ndarray, labels: Sequence[str], title: str) -> "Figure":
-    """Both are (examples, patches, 2P), with NaN where there is nothing to show."""
-    from matplotlib.figure import Figure
-
+def draw_predictions(true: np.ndarray, predicted: np.ndarray, labels: Sequence[str], title: str) -> Figure:
+    """Return a figure of true and predicted patches, both (examples, patches, 2P). NaN is not drawn."""
     examples, patches, elements = true.shape
     figure = Figure(figsize=(12, 1 + 1.7 * examples), layout="constrained")
     grid = figure.subplots(examples, 2, sharex=True, sharey="row", squeeze=False)

@@ -3,11 +3,14 @@
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import EngFormatter
 
-from rffm.report.classifier import short_label
+from rffm.report.classifier import plain_text, short_label
 
 BINS, COLUMNS, FRAMES = 256, 1024, 128  # at most; a column averages FRAMES spectra
 RANGE_DB = 80
@@ -25,7 +28,7 @@ class Box(NamedTuple):
 
 
 def spectrogram(read: Read, length: int) -> np.ndarray:
-    """(bins, columns) in dB, from the lowest frequency up. A tone of amplitude 1 has 0 dB."""
+    """Return (bins, columns) in dB, from the lowest frequency up. A tone of amplitude 1 has 0 dB."""
     bins = min(BINS, length, max(16, 1 << (length.bit_length() // 2)))  # a short recording trades bins for columns
     hop, window = max(1, bins // 2), np.hanning(bins + 2)[1:-1]
     frames = (length - bins) // hop + 1
@@ -38,6 +41,7 @@ def spectrogram(read: Read, length: int) -> np.ndarray:
     return 10 * np.log10(np.maximum(np.fft.fftshift(power, axes=1).T, 1e-30))
 
 
+@plain_text
 def draw_spectrogram(
     read: Read,
     length: int,
@@ -49,10 +53,6 @@ def draw_spectrogram(
     boxes: Sequence[Box] = (),
 ) -> None:
     """Write a PNG. Where the frequency is unknown or changes, the axis shows the offset from it."""
-    from matplotlib.figure import Figure  # without pyplot, which would look for a display
-    from matplotlib.patches import Rectangle
-    from matplotlib.ticker import EngFormatter
-
     decibels, rate = spectrogram(read, length), sample_rate or 1.0
     center = center_frequency if sample_rate and not retunes else None
     bins = len(decibels)
@@ -68,33 +68,24 @@ def draw_spectrogram(
     labels, shown = sorted({box.label for box in boxes}), dict[str, Rectangle]()
     for start, end, low, high, label in boxes:
         number, corner = labels.index(label), (start / rate, (center or 0) + low * rate)
-        style = {"color": COLORS[number % len(COLORS)], "linestyle": "--" if number >= len(COLORS) else "-"}
+        style: dict[str, Any] = {
+            "color": COLORS[number % len(COLORS)],
+            "linestyle": "--" if number >= len(COLORS) else "-",
+        }
         shown[label] = Rectangle(corner, (end - start) / rate, (high - low) * rate, fill=False, **style)
         axes.add_patch(shown[label])
         if len(boxes) <= MOST_NAMED:
             place = corner[0], (center or 0) + high * rate
-            axes.annotate(
-                short_label(label),
-                place,
-                (0, 3),
-                textcoords="offset points",
-                color=style["color"],
-                size=8,
-                parse_math=False,
-                clip_on=True,
-                annotation_clip=False,
-            ).set_in_layout(False)
+            text = axes.annotate(short_label(label), place, (0, 3), textcoords="offset points", annotation_clip=False)
+            text.set(color=style["color"], fontsize=8, clip_on=True, clip_path=axes.patch, in_layout=False)
     if len(boxes) > MOST_NAMED:
         named = labels[: 2 * len(COLORS)]
-        legend = figure.legend(
-            [shown[x] for x in named], map(short_label, named), loc="outside lower center", ncols=6, fontsize=8
-        )
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        handles = [shown[label] for label in named]
+        figure.legend(handles, map(short_label, named), loc="outside lower center", ncols=6, fontsize=8)
     figure.colorbar(image, label="Power in a bin (dB)", pad=0.01)
     for start in retunes:
         axes.axvline(start / rate, color="white", linestyle="--", linewidth=1)
-    axes.set_title(title, parse_math=False)
+    axes.set_title(title)
     if sample_rate:
         axes.set(xlabel="Time", ylabel="Offset from the center frequency" if center is None else "Frequency")
         axes.xaxis.set_major_formatter(EngFormatter("s"))
@@ -105,6 +96,6 @@ def draw_spectrogram(
 
 
 def _tick(hertz: float, largest: float) -> str:
-    """EngFormatter keeps six digits, too few for a narrow channel at a high frequency."""
+    """Return a tick's text. EngFormatter keeps six digits, too few for a narrow channel at a high frequency."""
     factor, unit = (1e6, "MHz") if largest >= 1e6 else (1e3, "kHz") if largest >= 1e3 else (1, "Hz")
     return f"{round(hertz / factor, 9):.10g} {unit}"

@@ -107,17 +107,10 @@ def attention_block_kept(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
 
 
 def attention_block_forward(
-    x: Tensor,
-    squares: Tensor | None,
-    weights: list[Tensor],
-    cos: Tensor,
-    sin: Tensor,
-    offsets: Tensor,
-    eps: float,
-    out: list[Tensor],
+    x: Tensor, squares: Tensor | None, weights: list[Tensor], constants: list[Tensor], eps: float, out: list[Tensor]
 ) -> None:
-    work, sizes = _block_memory(x, weights, 1), _block_sizes(x, weights, offsets, eps)
-    call("attention_block_forward", x, weights, cos, sin, offsets, *out, work, *sizes, writes=out)
+    work, sizes = _block_memory(x, weights, 1), _block_sizes(x, weights, constants[2], eps)
+    call("attention_block_forward", x, weights, *constants, *out, work, *sizes, writes=out)
 
 
 def attention_block_backward(

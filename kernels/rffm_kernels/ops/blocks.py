@@ -4,20 +4,30 @@ The unfused form of each composes the small ops, and is its definition. A back e
 `spare_memory`, autotuning may also choose a variant that keeps more for the backward pass.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rffm_kernels.arena import empty
 from rffm_kernels.backends import variant_for
-from rffm_kernels.ops import fused
 from rffm_kernels.ops.attention import attend, causal_attention, check_attention, sequences_for
 from rffm_kernels.ops.decoder import add_rms_norm, autocast_dtype, check_rope, project, qk_norm_rope, swiglu
-from rffm_kernels.ops.registration import expect, expect_rows, public
-from rffm_kernels.stream import Stream
-from rffm_kernels.variants import CUDNN, UNFUSED, Variant, length_class, token_class
+from rffm_kernels.ops.registration import expect, expect_rows, kernel, launchers, public
+from rffm_kernels.variants import CUDNN, UNFUSED, VARIANTS, Variant, length_class, token_class
 
 COMPOSED = ("reference", UNFUSED, CUDNN)  # the variants that call the small ops
+
+
+class Stream(NamedTuple):
+    """The residual stream, with what makes the next block's norm cheapest. To change it, make a new `Stream(x)`."""
+
+    residual: Tensor  # (T, D)
+    update: Tensor | None = None  # (T, D), still to be added: the norm adds it as it reads
+    squares: Tensor | None = None  # (T, parts) float32, with no gradient: each row sums to the residual's squared norm
+
+    def value(self) -> Tensor:
+        return self.residual if self.update is None else (self.residual + self.update).to(self.residual.dtype)
 
 
 def attention_block(
@@ -57,7 +67,7 @@ def attention_block(
     if variant not in COMPOSED:
         weights, (cos, sin) = (norm, query, key, value, query_norm, key_norm, output), rope
         sequences = sequences_for(variant, offsets, max_length, tokens, query_heads // kv_heads, tile_map)
-        return fused.run(fused.AttentionBlock, stream, eps, variant, *weights, cos.detach(), sin.detach(), sequences)
+        return _fused(AttentionBlock, stream, eps, variant, *weights, cos.detach(), sin.detach(), sequences)
 
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
     q, k, v = (heads.unflatten(1, (-1, head_width)) for heads in project(x, [query, key, value], backend))
@@ -89,7 +99,7 @@ def mlp_block(
 
     variant, backend = _resolve("mlp_block", backend, stream, spare_memory, width=width, feed_forward=feed_forward)
     if variant not in COMPOSED:
-        return fused.run(fused.MLPBlock, stream, eps, variant, norm, gate, up, down)
+        return _fused(MLPBlock, stream, eps, variant, norm, gate, up, down)
 
     x, residual = add_rms_norm(stream.residual, stream.update, norm, eps, backend)
     gates, ups = project(x, [gate, up], backend)
@@ -145,3 +155,85 @@ def _resolve(op: str, name: str | Variant, stream: Stream, spare_memory: bool, *
         return UNFUSED, backend
     spare = int(spare_memory and torch.is_grad_enabled())
     return variant_for(op, name, x, tokens=token_class(x.shape[0]), spare_memory=spare, **sizes), backend
+
+
+# The fused form of a block is one op forward and one backward. Forward returns the stream, and then whatever its back
+# end keeps. Backward returns the gradients of x, of the norm's gain, of the stacked weights that follow the norm, and
+# of the rest. A Function joins the two, since `register_autograd` takes a millisecond a step to walk their lists.
+
+
+def _fused(block: type[torch.autograd.Function], stream: Stream, eps: float, variant: str, *tensors: Tensor) -> Stream:
+    squares = stream.squares if stream.update is None else None
+    y, first_kept = block.apply(eps, variant, stream.value(), squares, *tensors)
+    return Stream(y, squares=None if variant == "cpu" else first_kept)
+
+
+class AttentionBlock(torch.autograd.Function):
+    """Its tensors are the seven weights, and then the constants: cos, sin and the sequences."""
+
+    @staticmethod
+    def forward(ctx: Any, eps: float, variant: str, x: Tensor, squares: Tensor | None, *tensors: Tensor) -> tuple:
+        outputs = _attention_block_forward(x, squares, list(tensors[:7]), list(tensors[7:]), eps, variant)
+        return _keep(ctx, (eps, variant), [x, *tensors], outputs)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, _: None) -> tuple:
+        x, *saved = ctx.saved_tensors
+        gradients = _attention_block_backward(dy, x, saved[:7], saved[7:10], saved[10:], *ctx.options)
+        dx, dnorm, dstacked, dhead_norms, doutput = gradients
+        dweights = dnorm, *dstacked.split([weight.shape[0] for weight in saved[1:4]]), *dhead_norms.unbind(), doutput
+        return None, None, dx, None, *dweights, None, None, None
+
+
+class MLPBlock(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, eps: float, variant: str, x: Tensor, squares: Tensor | None, *weights: Tensor) -> tuple:
+        return _keep(ctx, (eps, variant), [x, *weights], _mlp_block_forward(x, squares, list(weights), eps, variant))
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, _: None) -> tuple:
+        x, *saved = ctx.saved_tensors
+        dx, dnorm, dstacked, ddown = _mlp_block_backward(dy, x, saved[:4], saved[4:], *ctx.options)
+        return None, None, dx, None, dnorm, *dstacked.chunk(2), ddown
+
+
+def _keep(ctx: Any, options: tuple, inputs: list[Tensor], outputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    ctx.options = options
+    ctx.save_for_backward(*inputs, *outputs[1:])
+    ctx.mark_non_differentiable(outputs[1])
+    if not torch.compiler.is_compiling():  # where an unused gradient costs nothing
+        ctx.set_materialize_grads(False)
+    return outputs[0], outputs[1]
+
+
+@kernel(lambda backend: backend.attention_block_forward)
+def _attention_block_forward(
+    x: Tensor, squares: Tensor | None, weights: list[Tensor], constants: list[Tensor], eps: float, variant: str
+) -> list[Tensor]:
+    return [empty(x), *launchers(variant).attention_block_kept(x, weights)]
+
+
+@kernel(lambda backend: backend.attention_block_backward)
+def _attention_block_backward(
+    dy: Tensor, x: Tensor, weights: list[Tensor], constants: list[Tensor], kept: list[Tensor], eps: float, variant: str
+) -> list[Tensor]:
+    norm, query, key, _, query_norm, _, output = weights
+    shapes = norm.shape, (query.shape[0] + 2 * key.shape[0], x.shape[1]), (2, *query_norm.shape), output.shape
+    return [empty(x), *(empty(x, shape, torch.float32) for shape in shapes)]
+
+
+@kernel(lambda backend: backend.mlp_block_forward)
+def _mlp_block_forward(
+    x: Tensor, squares: Tensor | None, weights: list[Tensor], eps: float, variant: str
+) -> list[Tensor]:
+    gate_up = [empty(x, (x.shape[0], 2 * weights[1].shape[0]))] if VARIANTS[variant].saves_gate_up else []
+    return [empty(x), *launchers(variant).mlp_block_kept(x, weights), *gate_up]
+
+
+@kernel(lambda backend: backend.mlp_block_backward)
+def _mlp_block_backward(
+    dy: Tensor, x: Tensor, weights: list[Tensor], kept: list[Tensor], eps: float, variant: str
+) -> list[Tensor]:
+    norm, gate, _, down = weights
+    shapes = norm.shape, (2 * gate.shape[0], x.shape[1]), down.shape
+    return [empty(x), *(empty(x, shape, torch.float32) for shape in shapes)]

@@ -13,7 +13,7 @@ STATE = ("parameters", "means", "squares")
 
 @public()
 def patch_mse(prediction: Tensor, target: Tensor, mask: Tensor, eps: float = 1e-6, backend: str = "auto") -> Tensor:
-    """The mean squared error over the elements where `mask` holds, or zero where it holds nowhere.
+    """Return the mean squared error over the elements where `mask` holds, or zero where it holds nowhere.
 
     All three are (..., E). Each row of `target` is first brought to zero mean and unit variance over its unmasked
     elements. It gets no gradient.
@@ -46,7 +46,7 @@ register_backward(_patch_errors_forward, _patch_errors_backward)
 
 @public()
 def squared_norms(x: Tensor, backend: str = "auto") -> Tensor:
-    """Each row's sum of squares, with no gradient.
+    """Return each row's sum of squares, with no gradient.
 
     The sums are float64, where no float32 overflows: a sum is finite exactly where its whole row is.
     """
@@ -97,9 +97,8 @@ def adamw(
     steps.add_(active)
     scale = (max_norm / (norm + 1e-6)).clamp_max(1).expand_as(eps)
     decay, step_size = 1 - learning_rate * weight_decay, learning_rate / (1 - beta1**steps)
-    factors = torch.stack(
-        [active.double(), scale, 1 - beta1, 1 - beta2, decay, step_size, (1 - beta2**steps).rsqrt(), eps], 1
-    )
+    correction = (1 - beta2**steps).rsqrt()
+    factors = torch.stack([active.double(), scale, 1 - beta1, 1 - beta2, decay, step_size, correction, eps], 1)
     factors = factors.to(torch.promote_types(gradients.dtype, torch.float32)).index_select(0, owners)
     with torch.no_grad():
         if (variant := variant_for("adamw", backend, gradients, row=gradients.shape[1])) == "reference":

@@ -70,14 +70,13 @@ def attention_block_forward(
     x: Tensor,
     squares: Tensor | None,
     weights: list[Tensor],
-    cos: Tensor,
-    sin: Tensor,
-    tile_map: Tensor,
+    constants: list[Tensor],
     eps: float,
     out: list[Tensor],
     variant: Variant = DEFAULT,
 ) -> None:
     norm, query, key, value, query_norm, key_norm, output = weights
+    cos, sin, tile_map = constants
     y, y_squares, scales, folded, cast_output, raw_q, raw_k, q, k, v, attended, lse = out
     (_, query_heads, head_width), kv_heads = q.shape, k.shape[1]
     squares = gemm.squares_of(x, squares)

@@ -156,11 +156,9 @@ def qk_norm_rope_backward(
     cos: Tensor,
     sin: Tensor,
     eps: float,
-    dq: Tensor,
-    dk: Tensor,
-    dq_weight: Tensor,
-    dk_weight: Tensor,
+    *out: Tensor,
 ) -> None:
+    dq, dk, dq_weight, dk_weight = out
     (tokens, query_heads, width), kv_heads = q.shape, k.shape[1]
     tiling = Tiling.of(width // 2, TILE // 2)
     q_programs, k_programs = tiling.summing_programs(tokens * query_heads), tiling.summing_programs(tokens * kv_heads)

@@ -16,11 +16,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rffm_kernels.stream import SQUARES_WIDTH
 from rffm_kernels.triton.formulas import inverse_rms, norm_gradient, row_sums
 from rffm_kernels.triton.rows import read
 from rffm_kernels.triton.tiles import tile_for
-from rffm_kernels.variants import Tile, Variant
+from rffm_kernels.variants import SQUARES_WIDTH, Tile, Variant
 
 FOLD_BLOCK = 2048
 STRIP_ROWS, STRIP_COLUMNS = tl.constexpr(256), tl.constexpr(8)  # 8 float32 columns are one 32-byte sector
@@ -210,9 +209,8 @@ def _starts(weights: Sequence[Tensor]) -> tuple[int, ...]:
 def allocate_common(x: Tensor, stacked: list[Tensor], last: Tensor) -> list[Tensor]:
     """Allocate the output's squares, the norm's scales, and the 16-bit weights: stacked and folded, and the last."""
     tokens, width = x.shape
-    squares, scales = (
-        x.new_empty(shape, dtype=torch.float32) for shape in [(tokens, -(-width // SQUARES_WIDTH)), (tokens,)]
-    )
+    squares = x.new_empty(tokens, -(-width // SQUARES_WIDTH), dtype=torch.float32)
+    scales = x.new_empty(tokens, dtype=torch.float32)
     return [squares, scales, x.new_empty(sum(weight.shape[0] for weight in stacked), width), x.new_empty(last.shape)]
 
 

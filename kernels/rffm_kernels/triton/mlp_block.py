@@ -101,6 +101,5 @@ def mlp_block_backward(
     grid, tensors = (gemm.programs(tile, x, len(folded)),), (*operands, *gate_up, scales, dprojected, dots)
     _project_swiglu_backward[grid](*tensors, len(x), *cast_down.shape, **tile.options)
     gemm.weight_gradient(dy, hidden, ddown)
-    gemm.project_norm_backward(
-        dprojected, dots, dy, x, scales, (gate, up), norm, folded, (dx, dnorm, dstacked), variant
-    )
+    gradients = dx, dnorm, dstacked
+    gemm.project_norm_backward(dprojected, dots, dy, x, scales, (gate, up), norm, folded, gradients, variant)

@@ -19,8 +19,8 @@ from rffm.apply import assess, finetune, load_classifier, train_classifier
 from rffm.apply.assessment import Assessment, as_json, as_text
 from rffm.apply.recipe import BalancedBatches
 from rffm.cli import app
-from rffm.config.classifier import ClassifierConfig
 from rffm.config.loading import _keys
+from rffm.config.schema import ClassifierConfig
 from rffm.data import Dataset, Encoder, generate_dataset, load_labelled
 from rffm.errors import Interrupted
 from rffm.nn.eval import compute_accuracy

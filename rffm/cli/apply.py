@@ -1,4 +1,4 @@
-"""The commands that put a model to work."""
+"""The commands that make a classifier, measure it and put it to work."""
 
 import json
 import sys
@@ -7,19 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rffm.cli.options import (
-    AnyRate,
-    Datatype,
-    Device,
-    ModelArgument,
-    Paths,
-    Plugins,
-    Precision,
-    Reject,
-    SampleRate,
-    printable,
-    run_plugins,
-)
+from rffm.cli.options import Datatype, Overrides, Plugins, SampleRate, on_all_ranks, printable, run_plugins
 from rffm.errors import RffmError, listed
 
 if TYPE_CHECKING:
@@ -33,6 +21,108 @@ Window = Annotated[
 ]
 Folder = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder; by default beside the model.")]
 Format = Literal["onnx", "transformers", "weights"]
+Paths = Annotated[list[Path], typer.Argument(metavar="PATH", help="Recordings, folders or globs.")]
+ModelArgument = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="From `rffm finetune` or `rffm train-classifier`.")
+]
+AnyRate = Annotated[bool, typer.Option("--any-rate", help="Take samples as they are, and resample nothing.")]
+Reject = Annotated[
+    float, typer.Option(metavar="FRACTION", help="Of known transmissions that may be called unknown; 0 for none.")
+]
+Precision = Annotated[str, typer.Option(help="float32 or bf16. auto is bf16 on a GPU that has it.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N. auto is a GPU where there is one.")]
+Labelled = Annotated[
+    Path,
+    typer.Argument(metavar="LABELLED", help="Class folders, annotated SigMF, a CSV of labels, or labelled arrays."),
+]
+NewModel = Annotated[Path, typer.Option(metavar="MODEL", help="A new file for the classifier.")]
+SETTINGS = """\b
+Settings for --set, with their defaults:
+  train.steps=auto  train.label_smoothing=0.1  train.micro_batch_tokens=auto
+  data.window=auto  data.batch_size=auto  data.validation_share=0.1
+  data.labels=auto  data.remove_carrier=auto  data.roll=true  data.augment.*
+  data.detect=auto  data.model_rate=auto  data.remove_dc=auto
+  optimizer.learning_rate=auto  optimizer.weight_decay=0.05  optimizer.clip_norm=1
+  model.freeze=false  model.pretrained=true  task=classification  seed=0
+  device=auto  precision=auto  backend=auto  compile=auto"""
+
+
+def finetune(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint, or mini, which comes with rffm.")],
+    labelled: Labelled,
+    out: NewModel,
+    datatype: Datatype = None,
+    sample_rate: SampleRate = None,
+    overrides: Overrides = None,
+    plugins: Plugins = None,
+) -> None:
+    """Make a classifier from a pretrained model."""
+    with on_all_ranks():
+        from rffm.apply import finetune
+
+        run_plugins(plugins)
+        finetune(run, labelled, out, _settings(overrides, datatype, sample_rate))
+
+
+def train_classifier(
+    architecture: Annotated[str, typer.Argument(metavar="NETWORK", help="cnn, cldnn, or one that a plug-in adds.")],
+    labelled: Labelled,
+    out: NewModel,
+    datatype: Datatype = None,
+    sample_rate: SampleRate = None,
+    overrides: Overrides = None,
+    plugins: Plugins = None,
+) -> None:
+    """Train a convolutional classifier from scratch."""
+    with on_all_ranks():
+        from rffm.apply import train_classifier
+
+        run_plugins(plugins)
+        train_classifier(architecture, labelled, out, _settings(overrides, datatype, sample_rate))
+
+
+def _settings(overrides: list[str] | None, datatype: str | None, sample_rate: float | None) -> list[str]:
+    given = {"data.datatype": datatype, "data.sample_rate": sample_rate}
+    return [*(overrides or []), *(f"{key}={value}" for key, value in given.items() if value is not None)]
+
+
+def evaluate(
+    model: ModelArgument,
+    labelled: Labelled,
+    by: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Such as SNR, the default where it is known, or File.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and draw only with --out.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder for the pictures; by default beside MODEL.")
+    ] = None,
+    labels: Annotated[
+        Literal["folders", "annotations"] | None, typer.Option(help="What gives the classes, where there are both.")
+    ] = None,
+    datatype: Datatype = None,
+    sample_rate: SampleRate = None,
+    any_rate: AnyRate = False,
+    reject: Reject = 0.01,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    plugins: Plugins = None,
+) -> None:
+    """Measure a classifier. It shows and draws the accuracy overall, by class and by any column."""
+    from rffm.apply import assessment, load_classifier
+    from rffm.files import beside, check_folder
+
+    run_plugins(plugins)
+    if out:
+        check_folder(out)
+    classifier = load_classifier(model, device, precision=precision, reject=reject)
+    result = assessment.assess(classifier, labelled, datatype, sample_rate, labels, any_rate, by or [])
+    by = by or ["SNR" if "SNR" in result.df else result.le.label_name]
+    columns = dict.fromkeys([result.le.label_name, *by])
+    print(assessment.as_json(result, columns) if as_json else printable(assessment.as_text(result, columns)))
+    if out or not as_json:
+        out = out or beside(model, "-evaluation")
+        assessment.draw_assessment(result, by[0], model.stem, out)
+        typer.echo(f"\nthe pictures are in {out}", err=as_json)
 
 
 def predict(
@@ -67,7 +157,7 @@ def predict(
     elif frequency is not None:
         raise RffmError("--frequency is for a pipe. A recording gives its own, in its metadata or its name")
     from rffm.apply import Monitor, load_classifier, write_predictions
-    from rffm.apply.outputs import beside
+    from rffm.files import beside
 
     run_plugins(plugins)
     classifier = load_classifier(model, device, precision=precision, reject=reject)
@@ -118,9 +208,8 @@ def embed(
 ) -> None:
     """Write an embedding for each window and each transmission, and group the transmissions."""
     from rffm.apply import embed_transmissions, load_embedder, write_embeddings
-    from rffm.apply.outputs import beside
     from rffm.apply.scanning import open_all
-    from rffm.files import check_folder
+    from rffm.files import beside, check_folder
 
     run_plugins(plugins)
     if (at is not None and not nearest) or (nearest and not clusters):
@@ -155,8 +244,8 @@ def export(
     """Write a model as ONNX, a backbone for transformers, or a run's weights alone."""
     from rffm.apply import Classifier, Embedder, export_onnx, export_transformers, load_embedder
     from rffm.apply.classifier import load_model
-    from rffm.apply.outputs import beside, claim_file
     from rffm.checkpoint import export_weights
+    from rffm.files import beside, claim_file
 
     run_plugins(plugins)
     if (encoder or window) if form == "weights" else half:
