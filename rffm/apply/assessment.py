@@ -144,9 +144,10 @@ def as_text(evaluation: Assessment, columns: Iterable[str]) -> str:
     classes, unit, silence = evaluation.classes, evaluation.unit, evaluation.silence
     figures = {name: pair for name, pair in evaluation.figures.items() if pair[0] or (pair[1] and name[:6] != "known ")}
     scored = int((classes["count"] > 0).sum())
+    total = scored + sum(name not in (UNKNOWN, SILENCE) for name in classes.index[classes["count"] == 0])
     shown = [] if evaluation.foreign.any() else [evaluation.le.label_name]
     lines = [
-        f"accuracy {evaluation.mean_accuracy:.1%} as the mean over {scored} of {len(classes)} classes, "
+        f"accuracy {evaluation.mean_accuracy:.1%} as the mean over {scored} of {total} classes, "
         f"and {evaluation.accuracy:.1%} over all {len(evaluation.labels):,} {unit}",
         *([ALL_SEEN] if TRAINED_ON in evaluation.df else []),
         *([] if silence is None else [f"{silence:.0%} of the samples are silence"]),

@@ -92,6 +92,8 @@ def calibrate(known: Views, held_out: Views, units: int, seen: bool) -> Calibrat
 
     logits, embeddings, counts, labels = held_out.pooled()
     logs = fitted.distances(embeddings, logits.argmax(1), counts).clamp_min(1e-6).log()
+    spread = (1.48 * (logs - logs.median()).abs().median()).clamp_min(LEAST_SPREAD)  # robust to outliers
+    logs = logs[logs <= logs.median() + 5 * spread]  # another transmitter may have strayed into a capture
     # Platt's targets: however few the errors, a few recordings cannot show that there will be none.
     classes = logits.shape[1]
     smoothing = classes / (classes - 1) / (units + 2)

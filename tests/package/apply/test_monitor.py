@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import sigmf
+import torch
 from scipy.signal import resample_poly
 from typer.testing import CliRunner
 
 import rffm
 from rffm.apply import Monitor, assess, finetune, load_classifier, predict, write_predictions
 from rffm.apply.assessment import as_json, as_text
+from rffm.apply.calibration import Views, calibrate
 from rffm.cli import app
 from rffm.data.channels import Tuner
 from rffm.data.generated import write_bursts
@@ -135,3 +137,19 @@ def test_an_annotations_frequency_edges_select_its_channel(count, tmp_path):
     envelopes = data.signals(slice(None))[:, 0, :, 64:].norm(dim=1)
     assert survey.is_bursty() and set(data.df["Label"]) == {"steady", "keyed"}
     assert envelopes.std(1).numpy() == pytest.approx(0.48 * (data.df["Label"] == "keyed").to_numpy(), abs=0.06)
+
+
+def test_calibration_gives_honest_confidences_and_rejects_the_fraction_that_was_asked_for():
+    generator = torch.Generator().manual_seed(0)
+
+    def views(count):
+        labels = torch.arange(count) % 2
+        x = torch.randn(count, 32, generator=generator) + torch.eye(32)[labels] * 2
+        return Views(8 * x[:, :2], x, torch.arange(count), labels)  # four times too sure
+
+    held_out, new = views(2000), views(4000)
+    held_out.embeddings[:40] += 100  # strays
+    calibration = calibrate(views(2000), held_out, 2000, seen=False)
+    distances = calibration.distances(new.embeddings, new.logits.argmax(1), torch.ones(4000))
+    assert float(calibration.temperature) == pytest.approx(4, rel=0.1)
+    assert float((distances > calibration.threshold(0.2)).float().mean()) == pytest.approx(0.2, abs=0.03)
