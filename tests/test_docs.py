@@ -27,7 +27,7 @@ def test_the_tutorial_and_then_every_python_example(tmp_path, monkeypatch):
         result = CliRunner().invoke(app, [command, *arguments], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         outputs[command] = result.stdout
-    assert float(re.match(r"accuracy ([\d.]+)%", outputs["evaluate"])[1]) > 60
+    assert float(re.match(r"accuracy ([\d.]+)%", outputs["evaluate"])[1]) > 85
 
     (tmp_path / "hackrf").mkdir()
     for name in "captures/a.cu8", "hackrf/b.raw":
@@ -36,6 +36,7 @@ def test_the_tutorial_and_then_every_python_example(tmp_path, monkeypatch):
         names = {}
         for number, code in enumerate(blocks(page, "python") if page.name != "extending.md" else ()):  # a plug-in
             exec(compile(code, f"{page.name}, example {number + 1}", "exec"), names)
+        assert page.name != "monitoring.md" or names["label"] == "doorbell"  # by the ONNX file alone
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -108,7 +108,7 @@ def score(classifier: Classifier, data: Dataset) -> Assessment:
         verdicts = Verdicts(*map(torch.cat, zip(*(classifier.judge(x) for _, x in batches), strict=True)))
 
     count, extra = len(verdicts.classes), (0, len(df) - len(verdicts.classes))
-    labels = pd.Index(card.labels).get_indexer(column_of(df, card.label_name))
+    labels = pd.Index(card.labels).get_indexer(pd.Index(column_of(df, card.label_name)))
     foreign, silent, rejected = labels < 0, np.arange(len(df)) >= count, np.pad(verdicts.unknown.numpy(), extra)
     truth, order = (
         torch.from_numpy(labels[:count].clip(0)),

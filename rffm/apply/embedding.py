@@ -50,7 +50,8 @@ def write_embeddings(
 
     What `embed_transmissions` returned goes beside them, as `transmissions.npy` and `transmissions.csv`.
     """
-    sliding, done, drawn, points = _windows(embedder, recordings, hop, datatype), 0, [], []
+    sliding, done = _windows(embedder, recordings, hop, datatype), 0
+    drawn, points = list[tuple[Recording, int, int]](), list[np.ndarray]()
     picked = np.random.default_rng(0).choice(count := len(sliding), min(count, MOST_DRAWN), replace=False)
     with new_folder(out) as folder, new_table(folder / "windows.csv", COLUMNS) as add_row:
         with (folder / "vectors.npy").open("wb") as array:

@@ -167,7 +167,7 @@ def _detected(classifier: Classifier, captures: Segments, hop: int | None, any_r
         center = capture_at(recording.captures, first).center_frequency
         monitor = Monitor(classifier, recording.sample_rate, center, any_rate, check=False)
         span = classifier.tuner(any_rate).span(recording.sample_rate)
-        starts = itertools.chain(range(0, length - span, hop or span), [length - span, math.inf])
+        starts = itertools.chain(range(0, length - span, hop or span), [length - span, length])  # the last never fits
         start, waiting, recent = next(starts), list[Event](), list[Event]()
         for chunk in itertools.chain(chunks(recording, first, length, size), [None]):
             whole = chunk is None and length < SHORTEST_CAPTURE and not _is_noise(recording, first, length)
@@ -181,7 +181,7 @@ def _detected(classifier: Classifier, captures: Segments, hop: int | None, any_r
             while start + span <= settled:
                 over = next((x for x in recent if x.start < start + span and x.end > start), None)
                 label, confidence = (over.label, over.confidence) if over else (SILENCE, math.nan)
-                yield recording, Window(first + int(start), label, confidence)
+                yield recording, Window(first + start, label, confidence)
                 start = next(starts)
 
 

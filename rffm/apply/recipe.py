@@ -145,7 +145,7 @@ def calibrated(
     model, le, random = WithEmbedding(classifier), classifier.encoder, np.random.default_rng(config.seed)
     clearer, fainter = ([snr_db] if config.data.augment.snr_db else [] for snr_db in CALIBRATION_SNRS)
 
-    def heard(data: Dataset, rows: np.ndarray, snr_db: float | str | None) -> Tensor:
+    def heard(data: Dataset, rows: np.ndarray, snr_db: Any) -> Tensor:
         seeds = random.integers(2**53, size=len(rows))
         if snr_db is None:
             return data.signals(rows)
@@ -163,7 +163,7 @@ def calibrated(
         outputs = torch.cat([outputs for _, outputs in infer(model, enumerate(x))])
         groups = np.concatenate([groups + view * (groups.max() + 1) for view in range(len(snrs))])
         labels = np.tile(data.labels(le)[rows], len(snrs))
-        return Views(*outputs.tensor_split([len(le)], 1), torch.from_numpy(groups), torch.from_numpy(labels))
+        return Views(outputs[:, : len(le)], outputs[:, len(le) :], torch.from_numpy(groups), torch.from_numpy(labels))
 
     known = views(batches.data, *_judged(batches.data, le, random), [None, "augmented", *fainter])
     rows, groups = _judged(data := validation or batches.data, le, random)

@@ -32,8 +32,9 @@ class _InMemory:
 
 def open_all(recordings: Recordings, datatype: str | None = None, sample_rate: float | None = None) -> list[Recording]:
     """Return each recording once. A complex array is one too, and if it has rows, each is a capture."""
-    alone = isinstance(recordings, Source) or not isinstance(recordings, Iterable)
-    given: list[Any] = [recordings] if alone else list(recordings)
+    given: list[Any] = (
+        [recordings] if isinstance(recordings, Source) or not isinstance(recordings, Iterable) else list(recordings)
+    )
     if not given or not all(isinstance(entry, Source) for entry in given):
         raise ArgumentError("give one or more paths, Recordings or arrays of complex samples")
     given = [_recording(x, i) if isinstance(x, np.ndarray | Tensor) else x for i, x in enumerate(given)]

@@ -241,13 +241,19 @@ def _build(start: Start, card: Card, config: ClassifierConfig) -> Classifier:
 
 def _recordings(data: Dataset) -> torch.Tensor:
     """Return the content hashes of the recordings that the rows are from, where they are from files."""
-    known = data.df.dropna(subset=FILE)[RECORDING] if {FILE, RECORDING} <= set(data.columns) else []
+    known: Any = data.df.dropna(subset=FILE)[RECORDING] if {FILE, RECORDING} <= set(data.columns) else []
     return torch.tensor(pd.to_numeric(pd.Series(known), errors="coerce").dropna().unique().astype("int64"))
 
 
 def _digest(start: Start, card: Card, config: ClassifierConfig, batches: BalancedBatches) -> str:
     """Return a hash of all that decides the result, so that only the same training resumes from a folder."""
-    free = {"device": True, "precision": True, "backend": True, "compile": True, "train": {"micro_batch_tokens"}}
+    free: dict[str, Any] = {
+        "device": True,
+        "precision": True,
+        "backend": True,
+        "compile": True,
+        "train": {"micro_batch_tokens"},
+    }
     facts = start if isinstance(start, str) else start.checksum, card.model_dump(), config.model_dump(exclude=free)
     return hashlib.sha256(json.dumps([*facts, batches.digest()]).encode()).hexdigest()
 

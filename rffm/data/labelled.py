@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -76,18 +77,13 @@ class Clips:
             warnings.warn(text, RecordingWarning, stacklevel=3)
         return self.dataset(*sliding[:], size)
 
-    def dataset(self, windows: Segments, within: np.ndarray, size: int, **columns: np.ndarray) -> Dataset:
+    def dataset(self, windows: Segments, within: np.ndarray, size: int, **columns: Any) -> Dataset:
         """Return a row for each window, with the metadata of the clip that it lies `within`."""
         rows = self.table.take(within).reset_index(drop=True)
-        rows = rows.assign(
-            **{name: Stored(StoredDtype(rail, size), windows) for rail, name in enumerate(RAILS)},
-            **{
-                FILE: pd.Index([*map(str, windows.recordings)]).take(windows.source),
-                OFFSET: windows.start.copy(),
-                SAMPLE_RATE: windows.each(lambda recording: recording.sample_rate, float),
-            },
-            **columns,
-        )
+        columns |= {name: Stored(StoredDtype(rail, size), windows) for rail, name in enumerate(RAILS)}
+        columns[FILE] = pd.Index([*map(str, windows.recordings)]).take(windows.source)
+        columns[SAMPLE_RATE] = windows.each(lambda recording: recording.sample_rate, float)
+        rows = rows.assign(**columns, **{OFFSET: windows.start.copy()})
         if SNR in rows and (rows[SNR] % 1 == 0).all():
             rows[SNR] = rows[SNR].astype(np.int64)
         first = [name for name in (*RAILS, LABEL, SNR, FILE, OFFSET, SAMPLE_RATE, RECORDING, CLIP) if name in rows]

@@ -36,7 +36,8 @@ class Survey:
         self.silence = np.zeros(len(segments))  # the fraction of its capture in which nothing is on
         self.banded = np.zeros(len(segments), bool)  # whether frequency edges select its channel
         captures: dict[tuple[Recording, Capture], list[int]] = {}
-        for row in np.flatnonzero(segments.each(lambda x: x.examples is None and detects)).tolist():
+        long = segments.each(lambda x: not x.examples and max(each.length for each in x.captures) >= SHORTEST_CAPTURE)
+        for row in np.flatnonzero(detects & (long | np.isfinite(clips.edges[:, 0]))).tolist():
             captures.setdefault(self._capture(row), []).append(row)
         for (recording, capture), rows in captures.items():
             self._search(recording, capture, rows)
@@ -55,7 +56,8 @@ class Survey:
         rates = self.clips.segments.each(lambda recording: recording.sample_rate, float)
         rows = [(row, (x.high - x.low) * rates[row]) for row, found in self.found.items() for x in found]
         labels = self.clips.table[LABEL].to_numpy()[[row for row, _ in rows]]
-        return pd.Series([width for _, width in rows], dtype=float).groupby(labels).median().dropna().to_dict()
+        medians = pd.Series([width for _, width in rows], dtype=float).groupby(labels).median().dropna()
+        return {str(label): float(width) for label, width in medians.items()}
 
     def rate(self, bursty: bool) -> float | None:
         """Return the sample rate to train at: the lowest that holds every class, halved while it has room to spare."""

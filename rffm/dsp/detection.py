@@ -145,8 +145,10 @@ class Detector:
         on = smooth >= min(level / 4, smooth.max())
         edges = np.flatnonzero(np.diff(on, prepend=False, append=False)).reshape(-1, 2)
         pulses = (track.start + edges) * hop + hop // 2
-        pulses[pulses <= hop // 2] = 0
-        pulses[pulses + (FRAMES + 1) * hop > self._count] = self._count  # they reach into the dropped last row
+        if pulses[0, 0] <= hop // 2:
+            pulses[0, 0] = 0
+        if pulses[-1, 1] + (FRAMES + 1) * hop > self._count:  # it reaches into the last row, which is dropped
+            pulses[-1, 1] = self._count
         power, noise = max(float(envelope[on].mean()), 1e-30), track.noise[low : high + 1]
         return Transmission(
             start=int(pulses[0, 0]),
