@@ -42,7 +42,7 @@ def embed_transmissions(
 
     `nearest` is one of the recordings. It adds each `distance` from its strongest transmission, or that at sample `at`.
     """
-    tuner, rows, windows = Tuner(embedder.input_samples), [], []
+    tuner, rows, windows = Tuner(embedder.input_samples), list[tuple](), []
     captures = Segments.of(open_all(recordings, datatype))
     for row, (recording, first, length) in enumerate(captures := captures[captures.length >= tuner.size]):
         for found in _transmissions(recording, first, length):
@@ -84,7 +84,7 @@ def _row_of(table: pd.DataFrame, recordings: Sequence[Recording], file: Path, at
     if rows.empty:
         place = "" if at is None else f" at sample {at:,}"
         raise ArgumentError(f"{file} is not among the recordings, or no transmission was found there{place}")
-    return int(rows["snr_db"].fillna(0).idxmax())
+    return int(rows.index[int(rows["snr_db"].fillna(0).argmax())])
 
 
 def _means_and_scatter(embedder: Embedder, windows: Segments, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """A classifier's head in closed form: shrunk linear discriminant analysis on the embeddings of augmented windows."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from rffm.apply.calibration import pool
 from rffm.apply.classifier import Classifier
 from rffm.apply.recipe import BalancedBatches
-from rffm.nn.model.base import infer
+from rffm.nn.model.base import Model, infer
 from rffm.objectives.downstream import DownstreamTask
 
 SAMPLES = 1 << 22  # in all the windows that are embedded, unless the classes need more
@@ -21,6 +22,7 @@ SCALES = torch.logspace(-4, 1, 100).tolist()
 @torch.no_grad()
 def fit_head(classifier: Classifier, task: DownstreamTask, batches: BalancedBatches) -> None:
     """Set the BatchNorm and the linear layer that follow a pretrained backbone."""
+    assert isinstance(classifier.front, Model)
     windows, classes = len(batches.data), classifier.n_classes
     count = max(FEWEST_EACH * classes, min(SAMPLES // classifier.input_samples, MOST_COPIES * windows))
     drawn = batches.over(range(math.ceil(count / batches.config.data.batch_size)), classifier.device, slice(None))
@@ -31,7 +33,7 @@ def fit_head(classifier: Classifier, task: DownstreamTask, batches: BalancedBatc
     # New windows lie further apart than copies do, so the logits are scaled down to where training would leave them.
     logits, smoothing = x @ weight.T + bias, max(task.config.train.label_smoothing, 0.01)
     scale = min(SCALES, key=lambda scale: float(F.cross_entropy(scale * logits, y, label_smoothing=smoothing)))
-    norm, linear = classifier.head.children()
+    norm, linear = list[Any](classifier.head.children())
     norm.running_mean.copy_(x.mean(0))
     norm.running_var.copy_(x.var(0))
     linear.weight.copy_(scale * weight * (x.var(0) + norm.eps).sqrt())

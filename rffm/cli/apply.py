@@ -225,8 +225,8 @@ def embed(
         print(f"and transmissions.npy and .csv, with {len(table):,} in {table['cluster'].nunique():,} clusters")
         if len(table):
             shown = table.nsmallest(11, "distance") if nearest else table.nlargest(5, "novelty")
-            shown = shown.drop(columns=["low", "high", "snr_db"]).to_string(index=False, float_format="%.2f")
-            print(printable(f"\nThe {'nearest' if nearest else 'most novel'}:\n{shown}"))
+            text = shown.drop(columns=["low", "high", "snr_db"]).to_string(index=False, float_format="%.2f")
+            print(printable(f"\nThe {'nearest' if nearest else 'most novel'}:\n{text}"))
 
 
 def export(

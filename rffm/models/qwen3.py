@@ -150,8 +150,9 @@ class Layer(nn.Module):
     def _fused(self, stream: Stream, sequences: Packed, weights: list[Any]) -> Stream:
         packing = sequences.packing
         options: list[Any] = [EPS, sequences.backend, sequences.spare_memory]
-        arguments = [packing.offsets, packing.max_length, sequences.angles, *weights[:7], *options, sequences.tile_map]
-        return mlp_block(attention_block(stream, *arguments), *weights[7:], *options)
+        arguments: list[Any] = [*weights[:7], *options, sequences.tile_map]
+        stream = attention_block(stream, packing.offsets, packing.max_length, sequences.angles, *arguments)
+        return mlp_block(stream, *weights[7:], *options)
 
 
 class Qwen3Backbone(nn.Module):
@@ -228,7 +229,7 @@ class Qwen3CausalIQ(CausalPatchModel):
             return []
         if not vars(self).keys().isdisjoint(("tokens", "contextualize", "patch_states")):  # a method is patched
             return []
-        layers = [layer.stock_weights() if is_stock(layer, Layer) else [] for layer in member(backbone, "layers")]
+        layers: list[Any] = [x.stock_weights() if is_stock(x, Layer) else [] for x in member(backbone, "layers")]
         norm, bias = member(backbone, "norm"), member(projection, "bias")
         if not (layers and all(layers) and is_stock(norm, RMSNorm, eps=EPS)) or bias is None:
             return []

@@ -64,7 +64,8 @@ def pretrain(
             "validation": held_out.source if held_out else NO_VALIDATION,
         }
         header |= {"from": config.train.start_from} if config.train.start_from else {}
-        run = Run(trainer, training, identity, path, quiet, held_out and Validator(trainer, training, held_out))
+        validator = Validator(trainer, training, held_out) if held_out else None
+        run = Run(trainer, training, identity, path, quiet, validator)
         try:
             validation, best = run.complete(header, [allow] if isinstance(allow, str) else allow)
         except NonFiniteError as error:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rffm.batch import Batch, PatchBatch
+from rffm.batch import Batch
 from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import Config, TrainConfig
 from rffm.data import Batches
@@ -23,7 +23,7 @@ from rffm.pretrain.ranks import Ranks
 from rffm_kernels.torch_internals import tree_map_only
 
 FITTED_EXAMPLES, MOST_FITTED_SAMPLES = 256, 1 << 20  # that the linear predictor is fitted to
-Losses = dict[str, Callable[[PatchBatch], Tensor | None]]
+Losses = dict[str, Callable[[Any], Tensor | None]]
 
 
 class Source(Protocol):
