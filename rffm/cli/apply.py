@@ -250,6 +250,8 @@ def export(
     run_plugins(plugins)
     if (encoder or window) if form == "weights" else half:
         raise RffmError("--half is for --format weights, and --encoder and --window are for the other formats")
+    if unknown and form != "onnx":
+        raise RffmError("--unknown is for --format onnx")
     if form == "weights":
         export_weights(model, out := claim_file(out or beside(model, "-weights", ".safetensors")), half)
         return print(f"wrote {out}")

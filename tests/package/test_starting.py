@@ -59,6 +59,12 @@ def test_exported_weights_are_a_run_without_its_optimizer_or_paths(flags, tolera
         assert private in next(parent.glob("checkpoints/*")).read_bytes()
 
 
+def test_an_option_of_another_format_is_refused(parent, tmp_path):
+    arguments = ["export", str(parent), "--format", "weights", "--unknown", "--out", str(tmp_path / "weights")]
+    assert "--unknown is for --format onnx" in str(CliRunner().invoke(app, arguments).exception)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_backbone_loads_without_its_objectives_plugin(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(rffm.OBJECTIVES, "own", Trap)
