@@ -12,7 +12,7 @@ from rffm.config.schema import Machine
 from rffm.errors import ConfigError, RffmError
 from rffm_kernels import BackendError, choose_backend
 from rffm_kernels.backends import Sizes
-from rffm_kernels.flat import ROW
+from rffm_kernels.layouts import ROW
 
 
 class Runtime(NamedTuple):

@@ -99,17 +99,16 @@ def load_labelled(
     datatype: str | None = None,
     sample_rate: float | None = None,
     labels: Labels | None = None,
-    longest_window: int = WINDOW,
 ) -> tuple[Dataset, Encoder]:
     """Return windows of `window` samples from a folder of class folders, from annotated SigMF, or from a RadioML file.
 
     `datatype` and `sample_rate` are as in `find_recordings`. `labels` settles whether folders or annotations give
-    the classes, where there are both. With no `window`, it is the median clip, or `longest_window` if that is less.
+    the classes, where there are both. With no `window`, it is the median clip, or 1,024 if that is less.
     """
     if window is not None:
         check_count("window", window)
     clips = Clips.of(path, datatype, sample_rate, labels)
-    return clips.tiled(Tuner(int(window or clips.window(longest_window, Tuner(1))))), clips.le
+    return clips.tiled(Tuner(int(window or clips.window(WINDOW, Tuner(1))))), clips.le
 
 
 def _natural(name: str) -> list[str | int]:

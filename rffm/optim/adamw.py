@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rffm.config import Config
 from rffm.errors import RffmError, listed
 from rffm_kernels import Layout
-from rffm_kernels.flat import independent
+from rffm_kernels.layouts import independent
 from rffm_kernels.torch_internals import has_step_hooks, mark_static_address
 
 STATE = ("exp_avg", "exp_avg_sq", "step")
