@@ -21,7 +21,7 @@ from rffm.data.columns import CLIP, ORIGIN, RECORDING, TRANSMISSION
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
 from rffm.data.transmissions import jittered, read_with_noise, windows_of
-from rffm.nn.model.base import examples_at_once, infer
+from rffm.nn.model.base import Model, examples_at_once, infer
 from rffm.signals import impair
 
 FEWEST_STEPS, FEWEST_EPOCHS = 1000, 10
@@ -49,8 +49,10 @@ def run_config(config: ClassifierConfig, classifier: Classifier, examples: int, 
     backbone = classifier.card.architecture if isinstance(classifier.card.architecture, ModelConfig) else None
     if rate == "auto" and gentle:
         rate = GENTLE_RATE
+    elif rate == "auto" and isinstance(classifier.head, Model):
+        rate = classifier.head.learning_rate
     elif rate == "auto":
-        rate = (PROBE_RATE if classifier.is_frozen else BACKBONE_RATE) if backbone else classifier.head.learning_rate
+        rate = PROBE_RATE if classifier.is_frozen else BACKBONE_RATE
     patches = max(2, math.ceil(classifier.input_samples / (backbone or ModelConfig()).patch_size))
     machine = config.model_dump(include=set(Machine.model_fields))
     if config.compile == "auto" and any(isinstance(module, nn.RNNBase) for module in classifier.modules()):
@@ -188,10 +190,7 @@ def _judged(data: Dataset, le: Encoder, random: np.random.Generator) -> tuple[np
 def saved_bytes(classifier: Classifier) -> int:
     """Return what one window's forward pass keeps for backward."""
     sizes: list[int] = []
-    with (
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: None),
-    ):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda x: x):
         classifier.eval()(torch.ones(16, 1, 2, classifier.input_samples))
     return (sum(sizes) - sum(x.nbytes for x in classifier.parameters())) // 16
 
