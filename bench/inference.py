@@ -6,6 +6,7 @@ omits its telemetry), and also runs in bf16 where that is its default.
 
 import argparse
 import importlib.util
+import logging
 import statistics
 import tempfile
 import time
@@ -80,6 +81,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="for each batch size")
     parser.add_argument("--processor-time", action="store_true", help="for one thread on a busy machine")
     parser.add_argument("--out", type=Path)
+    logging.disable(logging.WARNING)  # the quantizer's advice would land in the table
     options, results = parser.parse_args(), []
     clock = time.process_time if options.processor_time else time.perf_counter
     print(

@@ -173,26 +173,27 @@ void embed_chunk(const float* patches, const Ends& ends, const Layer* layers, co
 }
 
 // Returns the prepared patches of windows (2, samples), less each one's DC offset if there are blocks to test it on.
-const float* patches_of(const float* x, Index windows, const Sizes& sizes, double dc_f) {
-  static thread_local Scratch scratch;
-  const Index samples = sizes.samples, block = ceil_div(samples, std::max<Index>(1, sizes.dc_blocks));
-  float* patches =
-      scratch.reserve(2 * windows * std::max(round_up(samples, block), round_up(samples, sizes.patch_size)));
+std::vector<float> patches_of(const float* x, Index windows, const Sizes& sizes, double dc_f) {
+  const Index samples = sizes.samples;
   const std::vector<int64_t> lengths(windows, samples);
-  std::vector<float> dc(2 * windows);
-  auto interleave = [&](Index size) {  // returns the count of patches. What lies past a window's length has no effect
+  std::vector<float> patches, dc(2 * windows);
+  auto interleave = [&](Index size) {  // into patches of this size. What lies past a window's length has no effect
+    patches.resize(2 * windows * round_up(samples, size));
     each_row(windows, 2 * samples, [&](Index window) {
       const float *from = x + 2 * window * samples, i = dc[2 * window], q = dc[2 * window + 1];
-      float* to = patches + 2 * window * round_up(samples, size);
+      float* to = &patches[2 * window * round_up(samples, size)];
       for (Index t = 0; t < samples; ++t) to[2 * t] = from[t] - i, to[2 * t + 1] = from[samples + t] - q;
     });
-    return ceil_div(samples, size);
   };
-  if (sizes.dc_blocks)
-    prepare_patches(patches, lengths.data(), nullptr, nullptr, dc.data(), windows, interleave(block), 2 * block, false,
-                    dc_f);
-  prepare_patches(patches, lengths.data(), patches, nullptr, nullptr, windows, interleave(sizes.patch_size),
-                  2 * sizes.patch_size, sizes.remove_carrier, 0);
+  if (sizes.dc_blocks) {
+    const Index block = ceil_div(samples, sizes.dc_blocks);
+    interleave(block);
+    prepare_patches(patches.data(), lengths.data(), nullptr, nullptr, dc.data(), windows, ceil_div(samples, block),
+                    2 * block, false, dc_f);
+  }
+  interleave(sizes.patch_size);
+  prepare_patches(patches.data(), lengths.data(), patches.data(), nullptr, nullptr, windows,
+                  ceil_div(samples, sizes.patch_size), 2 * sizes.patch_size, sizes.remove_carrier, 0);
   return patches;
 }
 
@@ -201,13 +202,13 @@ const float* patches_of(const float* x, Index windows, const Sizes& sizes, doubl
 // The tables cos and sin have a row for each of a window's patches.
 EXPORT void embed(const float* x, const Ends& ends, const Layer* layers, const float* cos, const float* sin,
                   const Sizes& sizes, const Shape& s, double dc_f, double eps, float* embeddings) try {
-  const float* patches = patches_of(x, s.sequences, sizes, dc_f);
+  const std::vector<float> patches = patches_of(x, s.sequences, sizes, dc_f);
   const Index length = s.tokens / s.sequences;
   const Index most = ceil_div(kChunkBlocks * kBlockTokens * omp_get_max_threads(), length);
   for (Index first = 0; first < s.sequences; first += most) {
     const Index windows = std::min(most, s.sequences - first);
     const Shape chunk{windows, windows * length, s.query_heads, s.kv_heads, s.width};
-    embed_chunk(patches + 2 * first * length * sizes.patch_size, ends, layers, cos, sin, sizes, chunk, eps,
+    embed_chunk(&patches[2 * first * length * sizes.patch_size], ends, layers, cos, sin, sizes, chunk, eps,
                 embeddings + 2 * first * sizes.width);
   }
 } catch (...) {

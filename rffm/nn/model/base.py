@@ -97,7 +97,7 @@ class Model(nn.Module):
         The examples are real (N, 1, 2, T), or complex (N, T).
         """
         x = torch.as_tensor(_split_iq(x, self.input_samples))
-        parts = x.split(examples_at_once(self)) if x.dim() > 1 else [x]
+        parts = x.split(examples_at_once(self)) if x.dim() > 1 and x.shape[0] > 1 else [x]
         return torch.cat([outputs for _, outputs in infer(self, enumerate(parts))])
 
     def predict(self, x: Tensor | np.ndarray) -> Tensor:
