@@ -57,7 +57,7 @@ def runtimes(model: Classifier, folder: Path) -> dict[str, Runtime]:
         for precision in "f32", *["bf16"] * ("BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")):
             settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
             compiled = core.compile_model(path, "CPU", settings | {"ENABLE_CPU_PINNING": False})
-            found[f"OpenVINO {precision}"] = lambda x, compiled=compiled: compiled(x)[0]  # type: ignore[misc]
+            found[f"OpenVINO {precision}"] = lambda x, compiled=compiled: compiled(x)[0]
     return found
 
 
