@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rffm.apply.preparation import Preparation
+from rffm.apply.embedder import Preparation
 from rffm.data import Dataset, Encoder, generate_dataset
 from rffm.recordings import Recording, find_recordings
 

@@ -11,8 +11,7 @@ from pydantic import Field, ValidationError
 from torch import Tensor, nn
 
 from rffm.apply.calibration import Calibration, pool
-from rffm.apply.embedder import Embedder
-from rffm.apply.preparation import Preparation
+from rffm.apply.embedder import Embedder, Preparation
 from rffm.checkpoint import (
     Checkpoint,
     is_stored,

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from rffm.apply.embedder import Embedder
 from rffm.apply.scanning import Recordings, check_lengths, open_all, scan
@@ -19,9 +20,6 @@ from rffm.files import new_folder, new_table
 from rffm.recordings import Annotation, Recording, RecordingWarning, short_names
 from rffm.report.classifier import draw_embeddings
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 COLUMNS = ["file", "offset"]
 MOST_DRAWN = 5000
 _START = attrgetter("start")
@@ -29,10 +27,8 @@ _START = attrgetter("start")
 
 def embed(
     embedder: Embedder, recordings: Recordings, hop: int | None = None, datatype: str | None = None
-) -> "tuple[np.ndarray, pd.DataFrame]":
+) -> tuple[np.ndarray, pd.DataFrame]:
     """Return the embeddings, (windows, 2D) float32, and a table of the file and offset of each."""
-    import pandas as pd  # the command does without it
-
     batches = [*_embedded(embedder, _windows(embedder, recordings, hop, datatype))]
     rows = [(str(recording), start) for windows, _ in batches for recording, start, _ in windows]
     return np.concatenate([embeddings for _, embeddings in batches]), pd.DataFrame(rows, columns=COLUMNS)
@@ -44,7 +40,7 @@ def write_embeddings(
     out: str | Path,
     hop: int | None = None,
     datatype: str | None = None,
-    transmissions: "tuple[np.ndarray, pd.DataFrame] | None" = None,
+    transmissions: tuple[np.ndarray, pd.DataFrame] | None = None,
 ) -> int:
     """Write `vectors.npy`, `windows.csv` and `picture.png` into a new folder, in bounded memory. Return the count.
 

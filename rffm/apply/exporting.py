@@ -14,8 +14,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from rffm.apply.classifier import Classifier, WithEmbedding
-from rffm.apply.embedder import Embedder, Patches
-from rffm.apply.preparation import Preparation
+from rffm.apply.embedder import Embedder, Patches, Preparation
 from rffm.errors import RffmError
 from rffm.files import atomically, claim_file, new_folder
 from rffm.models.qwen3 import EPS, Qwen3CausalIQ

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from rffm.apply.classifier import SILENCE, Classifier, WithEmbedding
 from rffm.apply.monitor import FIELDS, Event, Monitor
@@ -26,9 +27,6 @@ from rffm.recordings.finding import IGNORE
 from rffm.recordings.recording import capture_at
 from rffm.recordings.writing import FULL_BAND
 from rffm.report import Box, draw_spectrogram
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 COLUMNS = ["file", "offset", "seconds", "label", "confidence"]
 MOST_KEPT, MOST_PICTURES = 300, 20  # events in a summary and its picture; recordings that are drawn
@@ -62,10 +60,8 @@ def predict(
     datatype: str | None = None,
     sample_rate: float | None = None,
     any_rate: bool = False,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Return a row for each window, with its file, offset, seconds, label and confidence."""
-    import pandas as pd  # the command does without it
-
     results = _results(classifier, open_all(recordings, datatype, sample_rate), hop, any_rate)
     return pd.DataFrame([_row(recording, x) for recording, x in results if isinstance(x, Window)], columns=COLUMNS)
 
@@ -76,10 +72,8 @@ def find_transmissions(
     datatype: str | None = None,
     sample_rate: float | None = None,
     any_rate: bool = False,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Return a row for each transmission, with the columns of `transmissions.csv`."""
-    import pandas as pd
-
     results = _results(classifier, open_all(recordings, datatype, sample_rate), None, any_rate)
     rows = [[str(recording), *x.row().values()] for recording, x in results if isinstance(x, Event)]
     return pd.DataFrame(rows, columns=["file", *FIELDS])

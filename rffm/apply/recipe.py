@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rffm.apply.calibration import Calibration, Views, calibrate
 from rffm.apply.classifier import Classifier, WithEmbedding
-from rffm.apply.preparation import without_dc
+from rffm.apply.embedder import without_dc
 from rffm.batch import PREFIX_LENGTH, LabelledBatch
 from rffm.config import Config, ModelConfig, validate
 from rffm.config.impairments import Impairments, Range

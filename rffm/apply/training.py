@@ -16,7 +16,7 @@ import torch
 
 from rffm.apply.assessment import as_text, score
 from rffm.apply.classifier import Card, Classifier, listed_rates, save_classifier
-from rffm.apply.preparation import means_are_signal, without_dc
+from rffm.apply.embedder import means_are_signal, without_dc
 from rffm.apply.probe import fit_head
 from rffm.apply.recipe import (
     BalancedBatches,
