@@ -1,15 +1,27 @@
 """The progress of any long job: a live bar on a terminal, and plain lines in a pipe."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
+from typing import IO
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 SECONDS_BETWEEN_LINES = 10
+
+
+@contextlib.contextmanager
+def dropped_if_broken(stream: IO[str]) -> Iterator[None]:
+    """If a write finds the pipe closed or the log's disk full, drop it and all later output to that stream."""
+    try:
+        yield
+    except (OSError, SystemExit):  # rich exits on a broken pipe
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class Display(Progress):
@@ -29,15 +41,13 @@ class Display(Progress):
 
     def stop(self) -> None:
         if not self.disable:  # stopping a disabled bar prints an empty line
-            super().stop()
+            with dropped_if_broken(self.console.file):
+                super().stop()
 
     def say(self, text: str, done: int | None = None) -> None:
-        """Print a line that stays. If the pipe has closed or the log's disk is full, all later output is dropped."""
-        try:
+        """Print a line that stays."""
+        with dropped_if_broken(self.console.file):
             self.console.print(text if done is None else f"{self._unit} {done}/{self._total}  {text}".rstrip())
-        except (OSError, SystemExit):  # rich exits on a broken pipe
-            with Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), self.console.file.fileno())
 
     def show(self, done: int, text: str = "", always: bool = False) -> None:
         """Move the bar. A pipe gets a line now and then, or `always`."""

@@ -1,6 +1,8 @@
 """Every error that a user can cause."""
 
-from collections.abc import Collection
+import contextlib
+import re
+from collections.abc import Collection, Iterator
 from itertools import islice
 from numbers import Integral, Real
 from typing import Literal
@@ -70,6 +72,17 @@ class WeightsError(RffmError, RuntimeError):
 
 class WeightsNotFoundError(WeightsError, FileNotFoundError):
     """There is no such file of weights."""
+
+
+@contextlib.contextmanager
+def out_of_memory_named(advice: str) -> Iterator[None]:
+    """Turn a failed allocation into an RffmError. On a CPU, torch raises a plain RuntimeError for it."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not re.search("MemoryError|DefaultCPUAllocator|allocate memory", f"{type(error)} {error}"):
+            raise
+        raise RffmError(f"out of memory: {advice}") from error
 
 
 def check_count(name: str, value: object) -> None:

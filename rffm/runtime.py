@@ -1,15 +1,13 @@
 """What `auto` means on this machine."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from rffm.config import Config
 from rffm.config.schema import Machine
-from rffm.errors import ConfigError, RffmError
+from rffm.errors import ConfigError
 from rffm_kernels import BackendError, choose_backend
 from rffm_kernels.backends import Sizes
 from rffm_kernels.layouts import ROW
@@ -103,13 +101,3 @@ def check_gpu(device: torch.device) -> None:
             advice = "Install a build of torch for this card (https://pytorch.org/get-started/locally/)"
         problem = f"{device} ({card.name}, sm_{card.major}{card.minor}) cannot be used: {cause}"
         raise ConfigError(f"device: {problem}. {advice}, or set device to cpu") from error
-
-
-@contextlib.contextmanager
-def out_of_memory_named(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
-            raise
-        raise RffmError(f"out of memory: {advice}") from error

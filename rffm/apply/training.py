@@ -31,6 +31,7 @@ from rffm.checkpoint import Checkpoint, open_checkpoint
 from rffm.config import registered
 from rffm.config.loading import classifier_config
 from rffm.config.schema import ClassifierConfig
+from rffm.data.batches import NOTHING_TO_LEARN
 from rffm.data.channels import Tuner, is_same_rate
 from rffm.data.columns import FILE, RECORDING, SAMPLE_RATE
 from rffm.data.dataset import Dataset
@@ -38,7 +39,7 @@ from rffm.data.encoder import Encoder
 from rffm.data.labelled import WINDOW, Clips
 from rffm.data.transmissions import Survey, training_windows
 from rffm.dsp import is_like_noise
-from rffm.errors import ArgumentError, ConfigError, RffmError, listed
+from rffm.errors import ArgumentError, ConfigError, RecordingError, RffmError, listed, out_of_memory_named
 from rffm.files import claim_file, unused
 from rffm.nn.eval.evaluation import outputs_on
 from rffm.nn.model.factory import architecture_name
@@ -49,7 +50,7 @@ from rffm.pretrain.ranks import join_ranks
 from rffm.pretrain.run import Run
 from rffm.pretrain.trainer import Trainer
 from rffm.recordings import RecordingWarning
-from rffm.runtime import device_of, out_of_memory_named
+from rffm.runtime import device_of
 
 Labelled = str | Path | tuple[Dataset, Encoder]
 Start = Checkpoint | str  # a pretrained backbone, or the name of an architecture
@@ -193,6 +194,8 @@ def _card(
     if odd := [label for label in le.labels if not isinstance(label, str | int)]:
         raise ArgumentError(f"a classifier's labels are text or integers, and not {listed(odd, 5)}")
     x, labels = sample_of_each_class(training, le)
+    if x.shape[-1] > 1 and (x == x[..., :1]).all():
+        raise RecordingError(f"{NOTHING_TO_LEARN}: the windows are constant. Check the receiver and the datatype")
     if (remove_dc := facts.get("remove_dc", config.data.remove_dc)) == "auto":
         remove_dc = not means_are_signal(x, labels)
     if (remove_carrier := facts.get("remove_carrier", config.data.remove_carrier)) == "auto":

@@ -11,7 +11,7 @@ import typer
 from rffm.cli.apply import SETTINGS, embed, evaluate, export, finetune, predict, train_classifier
 from rffm.cli.inspect import inspect
 from rffm.cli.options import ConfigOption, Overrides, Plugins, on_all_ranks, plain_warnings, run_plugins
-from rffm.errors import RffmError
+from rffm.errors import RffmError, out_of_memory_named
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -160,6 +160,9 @@ for command in (
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial results
     try:
-        app(prog_name="rffm")
+        with out_of_memory_named("free some, or raise this process's limit"):
+            app(prog_name="rffm")
     except RffmError as error:
         sys.exit(1 if error.echo else f"error: {error}")
+    except OSError as error:  # such as a full disk under the standard output
+        sys.exit(f"error: {error}")

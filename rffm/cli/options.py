@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import runpy
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,8 +39,15 @@ def plain_warnings() -> Iterator[None]:
     """Show each warning as an error is shown, without Python's file, line and source."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # matplotlib has one for each letter that it lacks
-        warnings.showwarning = lambda message, *_, **__: typer.echo(printable(f"warning: {message}"), err=True)
+        warnings.showwarning = lambda message, *_, **__: _warn(message)
         yield
+
+
+def _warn(message: object) -> None:
+    from rffm.display import dropped_if_broken
+
+    with dropped_if_broken(sys.stderr):
+        typer.echo(printable(f"warning: {message}"), err=True)
 
 
 def run_plugins(plugins: list[Path] | None) -> None:

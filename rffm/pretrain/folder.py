@@ -60,7 +60,7 @@ def take_over(run: Path, config: Config, data: Data, allow: Collection[str]) -> 
         finished = f"the run in {run} is finished, so the change of {listed(sorted(changed))} would train nothing"
         raise ConfigError(f"{finished}. Raise train.steps above {start.step:,}, or choose another folder")
     logged = max((row["step"] for row in read_metrics(run)), default=0) if _has_rows(run) else 0
-    if logged >= min(config.train.checkpoint_every, config.train.steps) and not (run / "checkpoints").exists():
+    if logged and not (run / "checkpoints").exists() and _had_checkpoints_folder(run, logged):
         gone = f"{run} has trained to step {logged:,}, and its checkpoints folder is gone"
         raise RffmError(f"{gone}. Put that back to resume, or choose another folder to start again")
     earlier, earlier_step = (start.config, start.step) if start else (None, 0)
@@ -120,6 +120,12 @@ def set_aside(path: Path, error: DamagedError) -> None:
 
 def _leads_to(checkpoint: Checkpoint, config: Config) -> bool:
     return same_decay_until(checkpoint.step, checkpoint.config.train, config.train)
+
+
+def _had_checkpoints_folder(run: Path, step: int) -> bool:
+    """A run makes it at its start, but one of format 1 made it with its first checkpoint."""
+    config = load_written(run / SETTINGS, ())
+    return "split" in config.data.model_fields_set or step >= min(config.train.checkpoint_every, config.train.steps)
 
 
 def _has_rows(run: Path) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rffm.checkpoint import FORMAT_1
 from rffm.config import Config
 from rffm.data import Batches
 from rffm.data.contents import content_hashes
@@ -36,15 +37,18 @@ class Data(NamedTuple):
 
     @classmethod
     def of(cls, training: Batches, held_out: Batches | None, earlier: "Data | None" = None) -> "Data":
-        trained = dict(earlier.trained if earlier else {})
-        for key, _, end in _places(training).values():
-            trained[key] = max(end, trained.get(key, 0))
         sides = [batches.source.contents() if batches else [] for batches in (training, held_out)]
         files: dict[str, str] = {}
         for name, digest in sides[0] + sides[1]:
             files[name] = files.get(name, "") + digest
         hashes = " | ".join(" ".join(digest for _, digest in side) for side in sides)
-        return cls(hashlib.sha256(hashes.encode()).hexdigest(), files, trained)
+        digest, trained = hashlib.sha256(hashes.encode()).hexdigest(), dict(earlier.trained if earlier else {})
+        places = [*_places(training).values()]
+        if earlier and not earlier.trained and earlier.digest != digest:  # format 1 noted names, and not their sides
+            places += _places(held_out, earlier.files).values()
+        for key, _, end in places:
+            trained[key] = max(end, trained.get(key, 0))
+        return cls(digest, files, trained)
 
     def unseen(self, held_out: Batches | None) -> Batches | None:
         """Return the held-out data, less any that the run trained on before its recordings changed."""
@@ -57,7 +61,12 @@ class Data(NamedTuple):
     def validation_set(self, config: Config) -> int:
         """Return a number that two validations share if they have the same windows, so that their losses compare."""
         unseen = {"paths", "sources", "metadata_dropout", *(["augment"] if config.views == 1 else [])}
+        # A later setting counts only where it differs from what format 1 did, so that an old run keeps its number.
+        later = FORMAT_1["config"]["data"] | {"pulse_fraction": 0}
+        unseen |= {key for key, value in later.items() if getattr(config.data, key) == value}
         data = config.data.model_dump(mode="json", exclude=unseen)
+        if not config.data.channel.adc_headroom_db:
+            del data["channel"]["adc_headroom_db"]
         facts = self.digest, config.seed, config.train.validation_batches, data
         return zlib.crc32(json.dumps(facts, sort_keys=True).encode())
 
@@ -70,12 +79,15 @@ class Data(NamedTuple):
         return "; ".join(lists) or "other recordings, or another order"
 
 
-def _places(batches: Batches | None) -> dict[int, tuple[str, int, int]]:
-    """Return the content hash, start and end of each row of the segments. A data set's examples never change sides."""
+def _places(batches: Batches | None, names: Collection[str] | None = None) -> dict[int, tuple[str, int, int]]:
+    """Return the content hash, start and end of each row of the segments, or of those from recordings with `names`.
+
+    A data set's examples never change sides, and are left out.
+    """
     if not (batches and isinstance(batches.source, Recorded)):
         return {}
     segments = batches.source.segments
-    rows = np.flatnonzero(segments.each(lambda x: x.examples is None))
+    rows = np.flatnonzero(segments.each(lambda x: x.examples is None and (names is None or x.name in names)))
     own = segments[rows]
     places = zip(map(str, content_hashes(own).tolist()), own.start.tolist(), own.end.tolist(), strict=True)
     return dict(zip(rows.tolist(), places, strict=True))

@@ -12,7 +12,15 @@ from rffm.checkpoint import checkpoint_path, locate
 from rffm.config import Config
 from rffm.data import open_data, with_paths
 from rffm.display import Display
-from rffm.errors import ConfigError, Interrupted, LostRankError, NonFiniteError, RecordingError, RffmError
+from rffm.errors import (
+    ConfigError,
+    Interrupted,
+    LostRankError,
+    NonFiniteError,
+    RecordingError,
+    RffmError,
+    out_of_memory_named,
+)
 from rffm.files import locked
 from rffm.objectives import Task
 from rffm.pretrain.checkpoints import CheckpointManager, saves_at
@@ -22,7 +30,6 @@ from rffm.pretrain.identity import Data, refuse_unlike_ranks
 from rffm.pretrain.metrics import Meter, Metrics, wants_tensorboard
 from rffm.pretrain.ranks import join_ranks
 from rffm.pretrain.trainer import Source, Trainer, Validation, Validator
-from rffm.runtime import out_of_memory_named
 
 LESS_MEMORY = "lower train.micro_batch_tokens or data.batch_size, set model.recompute, or take a smaller model"
 NO_VALIDATION = "none: data.validation_share is 0, or there is too little data to hold any out"
@@ -207,7 +214,7 @@ class Run:
 
 
 class Signals:
-    """SIGTERM and Ctrl-C, deferred until the run can save."""
+    """SIGTERM, Ctrl-C and a closed terminal's SIGHUP, deferred until the run can save."""
 
     def __init__(self) -> None:
         self._received: int | None = None
@@ -216,7 +223,8 @@ class Signals:
     def defer(self) -> None:
         """From now on only note them, however many come. Python gives signals to its main thread alone."""
         if not self._handlers and threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            hangup = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else []  # not under nohup
+            self._handlers = {x: signal.signal(x, self._note) for x in (signal.SIGINT, signal.SIGTERM, *hangup)}
 
     def check(self) -> None:
         if self._received:

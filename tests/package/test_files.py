@@ -1,11 +1,13 @@
 """A folder of results appears completely or not at all, however its writer ends."""
 
+import os
 import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from rffm import cli
 from rffm.errors import RffmError
@@ -64,3 +66,13 @@ def test_sigterm_removes_a_command_s_partial_results(tmp_path, monkeypatch):
     finally:
         signal.signal(signal.SIGTERM, handler)
     assert not listed(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"), [(lambda: torch.empty(1 << 60), "out of memory"), (lambda: os.read(-1, 1), "Bad file")]
+)
+def test_any_command_names_a_lack_of_memory_or_a_broken_stream(failure, message, monkeypatch):
+    monkeypatch.setattr(cli, "app", lambda **_: failure())
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    with pytest.raises(SystemExit, match=f"error: .*{message}"):
+        cli.main()

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import gc
+import json
 import os
 import shutil
 import signal
@@ -25,6 +27,7 @@ from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint, read_
 from rffm.errors import DamagedError, Interrupted
 from rffm.files import PARTIAL
 from rffm.pretrain import pretrain
+from rffm.pretrain.identity import Data
 from rffm.pretrain.trainer import Validation, Validator
 from rffm.report.curves import curves_of
 from tests.package.runs import PATIENCE, Trap, assert_same_end, before_step, rows, short, write_recordings
@@ -66,8 +69,9 @@ def test_kills_at_random_moments_change_no_bit(tmp_path):
     assert not list(tmp_path.rglob(f"*{PARTIAL}"))
 
 
-@pytest.mark.parametrize(("by", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_signal_saves_and_the_same_command_goes_on(by, code, tmp_path, unbroken, capsys):
+@pytest.mark.parametrize(("by", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGHUP, 129)])
+def test_a_signal_saves_and_the_same_command_goes_on(by, code, tmp_path, unbroken, capsys, request):
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     handler = signal.getsignal(by)
     assert stop(short(), tmp_path, at=4, by=by) == code
     assert (steps(tmp_path), signal.getsignal(by)) == ([3, 4], handler)
@@ -310,6 +314,29 @@ def test_a_resumed_run_never_validates_on_what_it_has_trained_on(tmp_path):
     held_out.path.unlink()
     assert rffm.data.open_data([data], config)[1]
     assert pretrain(config, run, data, quiet=True, allow="data").validation is None
+
+
+def test_a_run_of_format_1_keeps_its_validation_set_and_never_validates_on_its_old_files(tmp_path):
+    old = checkpoint.FORMAT_1["config"]["data"]
+    config = rffm.load_config("mini", ["data.batch_size=4", "data.patches=16", "train.validation_batches=2"])
+    generated = Data.of(*rffm.data.open_data([], config))
+    assert generated.validation_set(config.with_data(**old)) == 1465090833  # as the first release logged it
+    assert generated.validation_set(config) != 1465090833
+
+    run, data, config = tmp_path / "run", write_recordings(tmp_path / "data", range(900, 908)), short().with_data(**old)
+    stop(config, run, data, at=2)
+    noted = json.loads((run / "data.json").read_text())
+    (run / "data.json").write_text(json.dumps({key: noted[key] for key in ("digest", "files")}))
+    assert pretrain(config, shutil.copytree(run, tmp_path / "copy"), data, quiet=True).validation
+    (data / "0.cu8").unlink()  # which shuffles the others anew
+    assert pretrain(config, run, data, quiet=True, allow="data").validation is None
+
+
+def test_checkpoints_that_are_moved_before_the_first_is_due_are_missed(tmp_path):
+    stop(short(), tmp_path, at=2)
+    (tmp_path / "checkpoints").rename(tmp_path / "moved")
+    with pytest.raises(rffm.RffmError, match="trained to step 2, and its checkpoints folder is gone"):
+        pretrain(short(), tmp_path, quiet=True)
 
 
 def test_missing_checkpoints_cost_no_metrics(tmp_path, unbroken):

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal as signal_numbers
+import warnings
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,6 +20,7 @@ from rffm.apply import assess, finetune, load_classifier, train_classifier
 from rffm.apply.assessment import Assessment, as_json, as_text
 from rffm.apply.recipe import BalancedBatches
 from rffm.cli import app
+from rffm.cli.options import plain_warnings
 from rffm.config.loading import _keys
 from rffm.config.schema import ClassifierConfig
 from rffm.data import Dataset, Encoder, generate_dataset, load_labelled
@@ -111,6 +113,9 @@ def test_the_model_outlives_a_closed_output(run, labelled, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer, "w") as closed, contextlib.redirect_stdout(closed):
+        with Path("/dev/full").open("w") as full, contextlib.redirect_stderr(full), plain_warnings():
+            warnings.simplefilter("always")
+            warnings.warn("the log's disk is full", stacklevel=1)
         finetune(run, labelled, tmp_path / "model", ["train.steps=2"])
     assert load_classifier(tmp_path / "model").encoder.labels == list(SHAPES)
 
@@ -217,6 +222,7 @@ def test_mistakes_are_named_before_any_training(run, labelled, stored, tmp_path)
         ((run, labelled, stored / "model"), "could not be written"),
         ((run, labelled, None, ["train.step=1"]), "did you mean train.steps"),
         ((run, (Dataset.from_numpy(np.ones((2, 2, 8)), Gain=[0.5, 1]), Encoder([0.5, 1], "Gain"))), "and not 0.5"),
+        ((run, (Dataset.from_numpy(np.ones((2, 2, 8)), Gain=[1, 2]), Encoder([1, 2], "Gain"))), "nothing to learn"),
         ((stored, labelled), "no checkpoint of a pretraining run"),
         ((run, write_classes(tmp_path, np.random.default_rng(0), ["tone"])), "two classes or more"),
     ]:
