@@ -94,11 +94,8 @@ class Embedder(Model):
 
     def forward(self, x: Tensor) -> Tensor:
         x, model = self._expect_examples(x), member(self, "model")
-        if (
-            isinstance(model, Qwen3CausalIQ)
-            and is_cpp_inference(x, model.backend)
-            and (weights := model.stock_weights())
-        ):
+        one_call = isinstance(model, Qwen3CausalIQ) and is_cpp_inference(x, model.backend)
+        if one_call and (weights := model.stock_weights()):
             settings = model.patch_size, model.remove_carrier, DC_BLOCKS * model.remove_dc, EPS
             if is_stock(member(self, "patches"), Patches) and (embeddings := embed(x, weights, *settings)) is not None:
                 return embeddings

@@ -275,7 +275,7 @@ def _header(
         "training": f"{len(training):,} windows of {card.input_samples:,} samples, in batches of {batch_size}",
         "validation": f"{len(validation):,} windows"
         if validation
-        else "none: its share is 0, or no class can spare a recording",
+        else "none: data.validation_share is 0, or no class can spare a recording",
         "sample rate": listed_rates(card.sample_rates) or "unknown (see --sample-rate), so nothing will be resampled",
         "carrier": "removed" if card.remove_carrier else "left in, so results depend on the receiver's tuning",
         "DC offset": "removed" if card.remove_dc or silence is not None else "left in, since the signals lie at 0 Hz",

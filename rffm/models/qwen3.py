@@ -140,9 +140,8 @@ class Layer(nn.Module):
         ):
             for name in names:
                 module = member(parent, name)
-                if not (
-                    is_stock(module, RMSNorm, eps=EPS) if "norm" in name else is_stock(module, nn.Linear, bias=None)
-                ):
+                stock = is_stock(module, RMSNorm, eps=EPS) if "norm" in name else is_stock(module, nn.Linear, bias=None)
+                if not stock:
                     return []
                 weights.append(member(module, "weight"))
         return weights
@@ -223,11 +222,8 @@ class Qwen3CausalIQ(CausalPatchModel):
     def stock_weights(self) -> list[Tensor]:
         """Return the weights as `embed` in the kernels takes them, or none if a module is not stock."""
         projection, backbone = member(self, "patch_projection"), member(self, "backbone")
-        if not (
-            is_stock(self, Qwen3CausalIQ) and is_stock(projection, nn.Linear) and is_stock(backbone, Qwen3Backbone)
-        ):
-            return []
-        if not vars(self).keys().isdisjoint(("tokens", "contextualize", "patch_states")):  # a method is patched
+        stock = is_stock(self, Qwen3CausalIQ) and is_stock(projection, nn.Linear) and is_stock(backbone, Qwen3Backbone)
+        if not stock or not vars(self).keys().isdisjoint(("tokens", "contextualize", "patch_states")):  # or is patched
             return []
         layers: list[Any] = [x.stock_weights() if is_stock(x, Layer) else [] for x in member(backbone, "layers")]
         norm, bias = member(backbone, "norm"), member(projection, "bias")

@@ -80,7 +80,7 @@ def test_onnx_gives_the_same_outputs_at_any_batch_size(kind, stored, tmp_path):
     found = torch.from_numpy(lowered.run(None, {"iq": x.numpy()})[0])
     assert (found - expected).norm() < 0.02 * expected.norm()
     assert len(session.get_outputs()) == 1  # only a classifier of transmissions has a second unasked
-    assert b"preparation.py" not in (tmp_path / "model.onnx").read_bytes()
+    assert b"embedder.py" not in (tmp_path / "model.onnx").read_bytes()
     if kind != "tiny":
         assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == model.encoder.labels
 
