@@ -98,12 +98,15 @@ def test_finetuning_is_one_graph_that_is_queued_ahead(classifier):
     assert not faults_of(classifier[1]), classifier[1].summary()
 
 
-@pytest.mark.parametrize("name", ["predict", "embed", "evaluate"])
+@pytest.mark.parametrize("name", ["predict", "embed --no-clusters", "evaluate"])
 def test_inference_is_fused_and_reads_one_batch_behind(name, classifier, data, tmp_path):
-    """These are 262,144 tokens. Of the 1,000 launches that `small` may take, 15 more layers need 420."""
+    """These are 262,144 tokens. Of the 1,000 launches that `small` may take, 15 more layers need 420.
+
+    Clustering would embed the transmissions as well, in a second pass.
+    """
     with Trace() as loading:
         rffm.apply.load_classifier(classifier[0])
-    trace = command(name, classifier[0], data, f"--out={tmp_path / 'out'}")
+    trace = command(*name.split(), classifier[0], data, f"--out={tmp_path / 'out'}")
     counts = trace.total.since(loading.total)
     assert 0 < counts.launches <= 580, trace.summary()
     assert counts.syncs <= 8, trace.summary()
