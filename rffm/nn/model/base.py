@@ -23,7 +23,7 @@ from rffm_kernels.torch_internals import BatchNorm, any_training
 File = str | os.PathLike[str] | BinaryIO
 T = TypeVar("T")
 
-CPU_SAMPLES, GPU_SAMPLES = 1 << 17, 1 << 20  # in a batch
+CPU_SAMPLES, GPU_SAMPLES = 1 << 17, 1 << 21  # in a batch
 GPU_BYTES_PER_SAMPLE = 1 << 14  # of a card's memory: twice what CNN's activations take in float32
 
 
