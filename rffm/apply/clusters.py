@@ -26,8 +26,8 @@ from rffm.recordings import Recording
 COLUMNS = ["file", "offset", "samples", "low", "high", "snr_db"]
 WINDOWS = 16  # of a transmission, at most
 RIDGE = 0.1  # of the mean variance within transmissions
-LEAST_RADIUS = 8  # whitened: nearer to the mean than this, a direction is chance
-HEIGHTS = np.linspace(0.45, 1.4, 39)  # at which the tree may be cut. Distances run from 0 to 2
+LEAST_RADIUS = 12  # whitened: nearer to the mean than this, a direction is chance
+HEIGHTS = np.linspace(0.45, 0.7, 6)  # at which the tree may be cut. Distances run from 0 to 2
 MOST_CLUSTERED, NEIGHBOURS = 2000, 5
 
 

@@ -8,7 +8,7 @@ model:
   head_width: 128
   feed_forward: 3072
 optimizer:
-  learning_rate: 4e-4
+  learning_rate: 4e-4  # 0.4 / width
 data:
   patches: 1024
 train:

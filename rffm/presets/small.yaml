@@ -9,7 +9,7 @@ model:
   feed_forward: 1024
   patch_size: 16
 optimizer:
-  learning_rate: 1e-3
+  learning_rate: 1e-3  # 0.4 / width
   betas: [0.9, 0.95]
 data:
   batch_size: 256

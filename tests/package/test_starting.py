@@ -2,15 +2,21 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
 
 import rffm
-from rffm.checkpoint import continued_config, open_checkpoint
+from rffm.checkpoint import SHIPPED, continued_config, open_checkpoint
 from rffm.cli import app
+from rffm.config.impairments import Impairments
+from rffm.data import Dataset, Encoder
 from rffm.pretrain import pretrain
+from rffm.signals import devices, impair
 from tests.package.runs import Trap, rows, short, write_recordings
+
+ONE_STEP = "train.steps=1", "data.batch_size=2", "data.validation_share=0"
 
 
 def run(*arguments):
@@ -72,3 +78,29 @@ def test_a_backbone_loads_without_its_objectives_plugin(tmp_path):
     torch.testing.assert_close(
         rffm.apply.load_embedder(tmp_path, device="cpu").model.state_dict(), trained.state_dict()
     )
+
+
+def test_mini_comes_with_the_package_and_a_run_of_that_name_goes_first(parent, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shipped, preset = open_checkpoint("mini"), rffm.load_config("mini-contrastive")
+    assert SHIPPED["mini"].stat().st_size < 2e6
+    assert (shipped.config.model, shipped.config.objective) == (preset.model, preset.objective)
+    assert shipped.config.data == preset.data
+    assert "from        mini\n" in run("pretrain", "--from=mini", "--out=own", *(f"--set={x}" for x in ONE_STEP))
+    shutil.copytree(parent, "mini")
+    assert rffm.load_pretrained("mini").width == short().model.width
+
+
+def test_the_shipped_weights_beat_random_ones_on_new_devices_with_one_label_each():
+    random = np.random.default_rng(0)
+    packets = [devices.transmission(name, 250e3, random)[1000:2024] for name in devices.DEVICES for _ in range(9)]
+    heard = Impairments(phase_deg=(-180, 180), carrier_offset=(0.05, 0.45), snr_db=(10, 20))
+    x = impair(torch.from_numpy(np.stack(packets)), torch.arange(len(packets)), heard, causal=False)
+    data = Dataset.from_numpy(x[::9].numpy(), Label=[*devices.DEVICES])
+    labelled, right = (data, Encoder([*devices.DEVICES], "Label")), {}
+    for pretrained in "true", "false":
+        probe = rffm.apply.finetune(
+            "mini", labelled, None, ["model.freeze=true", f"model.pretrained={pretrained}"], True
+        )
+        right[pretrained] = float((probe.outputs(x).argmax(1) == torch.arange(len(x)) // 9).float().mean())
+    assert right["true"] > right["false"] + 0.1, right  # 78% and 64%
