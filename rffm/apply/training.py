@@ -102,6 +102,7 @@ def _train(
         snr_db = config.data.augment.snr_db if silence is not None else None
         distinct = len(training) if silence is None else len(training) // 2  # those overlap by half
         closed_form, gentle = _fits_head(start, config)
+        gentle = gentle and silence is None  # it leaves embeddings too sensitive to noise to tell unknown transmissions
         settings = run_config(config, classifier, distinct, gentle)
         task = kind(classifier, config if silence is None else _for_transmissions(config))
         if classifier.card.remove_dc:
