@@ -32,11 +32,16 @@ GENTLE_STEPS, GENTLE_RATE = 250, 5e-4
 MOST_HELD_OUT = 0.4  # of a class's windows
 CARRIER_MARGIN = 0.3  # of accuracy: by more than that, the carrier is what tells the classes apart
 SAMPLED_ROWS = 1000
+FEWEST_PER_RANK = 12  # examples, since each rank's BatchNorm sees only its own
+FEWEST_FOR_NORM = 6  # examples at once. With fewer, BatchNorm does better on fixed statistics
+STATISTICS_PAIRS = 64  # of examples. A pair fits in memory, and gives an unbiased variance
 JUDGED_TRANSMISSIONS = 100  # of training, and of those held out
 CALIBRATION_SNRS = 22.0, 12.0  # dB: the threshold allows for a receiver that hears less well than those of training
 
 
-def run_config(config: ClassifierConfig, classifier: Classifier, examples: int, gentle: bool = False) -> Config:
+def run_config(
+    config: ClassifierConfig, classifier: Classifier, examples: int, gentle: bool = False, ranks: int = 1
+) -> Config:
     """Return the settings of the run: AdamW, with a linear warm-up and then a linear decay.
 
     A `gentle` run starts from a classifier that is already good, and is shorter and slower.
@@ -46,6 +51,8 @@ def run_config(config: ClassifierConfig, classifier: Classifier, examples: int, 
         size = min(max(examples * FEWEST_EPOCHS // FEWEST_STEPS, BATCH_SIZES[0]), BATCH_SIZES[1])
     if steps == "auto":
         steps = max(GENTLE_STEPS if gentle else FEWEST_STEPS, FEWEST_EPOCHS * examples // size)
+    if config.data.batch_size == "auto":  # after the steps, which must not change when a run resumes on other ranks
+        size = max(size, FEWEST_PER_RANK * ranks)
     backbone = classifier.card.architecture if isinstance(classifier.card.architecture, ModelConfig) else None
     if rate == "auto" and gentle:
         rate = GENTLE_RATE
@@ -185,6 +192,21 @@ def _judged(data: Dataset, le: Encoder, random: np.random.Generator) -> tuple[np
             rows = rows[np.argsort(windows_of(data).start[rows])] if pooled else rows
             groups.append(rows[evenly(len(rows), MOST_WINDOWS)])
     return np.concatenate(groups), np.repeat(np.arange(len(groups)), [*map(len, groups)])
+
+
+@torch.no_grad()
+def fix_statistics(task: nn.Module, batches: BalancedBatches, device: torch.device) -> None:
+    """Give each BatchNorm1d the statistics of a sample, and keep them throughout training.
+
+    This is for ranks or micro-batches of a few examples, whose own statistics would cost much of the accuracy.
+    """
+    norms = {x: x.momentum for x in task.modules() if isinstance(x, nn.BatchNorm1d) and x.training}
+    for count, batch in enumerate(batches.over(range(STATISTICS_PAIRS), device, slice(2)), 1):
+        for norm in norms:
+            norm.momentum = 1 / count  # a plain mean
+        task(batch)
+    for norm, momentum in norms.items():
+        norm.eval().momentum = momentum
 
 
 def saved_bytes(classifier: Classifier) -> int:

@@ -19,15 +19,18 @@ from rffm.apply.classifier import Card, Classifier, listed_rates, save_classifie
 from rffm.apply.embedder import means_are_signal, without_dc
 from rffm.apply.probe import fit_head
 from rffm.apply.recipe import (
+    FEWEST_FOR_NORM,
     BalancedBatches,
     calibrated,
     carrier_decides,
+    fix_statistics,
     hold_out,
     run_config,
     sample_of_each_class,
     saved_bytes,
 )
-from rffm.checkpoint import Checkpoint, open_checkpoint
+from rffm.batch import micro_batches
+from rffm.checkpoint import Checkpoint, checkpoints, open_checkpoint
 from rffm.config import registered
 from rffm.config.loading import classifier_config
 from rffm.config.schema import ClassifierConfig
@@ -103,7 +106,7 @@ def _train(
         distinct = len(training) if silence is None else len(training) // 2  # those overlap by half
         closed_form, gentle = _fits_head(start, config)
         gentle = gentle and silence is None  # it leaves embeddings too sensitive to noise to tell unknown transmissions
-        settings = run_config(config, classifier, distinct, gentle)
+        settings = run_config(config, classifier, distinct, gentle, ranks.size)
         task = kind(classifier, config if silence is None else _for_transmissions(config))
         if classifier.card.remove_dc:
             task.before_augmentation = functools.partial(without_dc, backend=config.backend)
@@ -118,10 +121,13 @@ def _train(
         if closed_form or gentle:
             fit_head(classifier, task, batches)
             classifier.train().head.eval()  # a batch's own statistics would upset the fit
+        elif isinstance(start, Checkpoint) and _examples_at_once(trainer, batches) < FEWEST_FOR_NORM:
+            with trainer.seeded(0):
+                fix_statistics(task, batches, trainer.device)
         if closed_form:
             run.announce(header | {"head": "fitted in closed form"})
         else:
-            run.complete(header)
+            run.complete(header, allow=["data.batch_size"])  # auto depends on the ranks
 
         classifier.zero_grad()
         classifier.eval().load_state_dict(ranks.gather(_statistics(classifier))[0], strict=False)
@@ -132,10 +138,16 @@ def _train(
         scores, report = _score(task, classifier, validation, le) if validation and ranks.rank == 0 else ({}, "")
         classifier.card = classifier.card.model_copy(update={"training": origin | made | scores})
         if path and folder and ranks.rank == 0:
-            run.display.say(f"saved {_save(classifier, path, folder.parent)}")
+            run.display.say(f"saved {_save(classifier, path, folder)}")
         if report:
             run.display.say(f"validation {report}")
     return classifier
+
+
+def _examples_at_once(trainer: Trainer, batches: BalancedBatches) -> int:
+    """Return the most examples that one rank puts through the network together."""
+    rows = -(-batches.config.data.batch_size // trainer.ranks.size)
+    return micro_batches(rows, batches.positions, trainer.step.micro_batch_tokens)[0].stop
 
 
 def _fits_head(start: Start, config: ClassifierConfig) -> tuple[bool, bool]:
@@ -288,17 +300,21 @@ def _statistics(classifier: Classifier) -> dict[str, torch.Tensor]:
     return {name: x.cpu() for name, x in classifier.named_buffers()}
 
 
-def _save(classifier: Classifier, path: Path, runs: Path) -> Path:
-    """Store the classifier, and then remove the checkpoints of every stopped training that was to take its name."""
+def _save(classifier: Classifier, path: Path, folder: Path) -> Path:
+    """Store the classifier, and then remove its checkpoints. Those of a training with other settings or data stay."""
     if (free := unused(path.parent, path.stem, path.suffix)) != path:
         warnings.warn(f"{path} has appeared since training began, so this classifier goes to {free}", stacklevel=4)
     save_classifier(classifier, free)
-    for lock in list(runs.glob("*/.lock")):
+    for run in [lock.parent for lock in folder.parent.glob("*/.lock")]:
         with contextlib.suppress(RffmError):
-            refuse_if_live(lock.parent)
-            shutil.rmtree(lock.parent, ignore_errors=True)
+            refuse_if_live(run)
+            if run == folder or not checkpoints(run):
+                shutil.rmtree(run, ignore_errors=True)
+            else:
+                advice = f"To resume it, rename {path} and repeat its command. Or else delete it"
+                warnings.warn(f"{run} holds a stopped training with other settings or data. {advice}", stacklevel=4)
     with contextlib.suppress(OSError):
-        runs.rmdir()
+        folder.parent.rmdir()
     return free
 
 

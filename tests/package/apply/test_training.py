@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import rffm
 from rffm.apply import assess, finetune, load_classifier, train_classifier
 from rffm.apply.assessment import Assessment, as_json, as_text
-from rffm.apply.recipe import BalancedBatches
+from rffm.apply.recipe import BalancedBatches, run_config
 from rffm.cli import app
 from rffm.cli.options import plain_warnings
 from rffm.config.loading import _keys
@@ -101,12 +101,27 @@ def test_a_signal_saves_and_the_same_call_ends_with_the_same_bits(by, run, label
     for overrides in [*QUICK, "seed=1"], QUICK:
         with before_step(25, lambda _: os.kill(os.getpid(), by)), pytest.raises(Interrupted):
             finetune(run, labelled, tmp_path / "model", overrides)
-    finetune(run, labelled, tmp_path / "model", QUICK)
+    with pytest.warns(UserWarning, match="holds a stopped training with other settings"):
+        finetune(run, labelled, tmp_path / "model", QUICK)
     assert re.findall(r"(\w+)/60  (stopped|resuming)", capsys.readouterr().out) == [
         *[("25", "stopped")] * 2,
         ("25", "resuming"),
     ]
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [stored.read_bytes()]
+    assert (tmp_path / "model").read_bytes() == stored.read_bytes()
+    assert len(list(tmp_path.glob("model.training/*"))) == 1
+
+
+def test_tiny_micro_batches_train_the_same_classifier_whatever_their_size(run, labelled):
+    """On their own statistics, two examples would normalize to 1 and -1."""
+    settings = ["train.steps=2", "data.batch_size=4", "optimizer.learning_rate=1e-5"]
+    one, four = (finetune(run, labelled, None, [*settings, f"train.micro_batch_tokens={n}"], True) for n in (1, 10**6))
+    assert_close(one.head.state_dict(), four.head.state_dict(), rtol=1e-3, atol=1e-6)
+    assert one.head[0].running_mean.any()
+
+
+def test_many_ranks_get_a_batch_that_batchnorm_can_use_and_the_same_steps(stored):
+    one, eight = (run_config(ClassifierConfig(), load_classifier(stored), 2000, True, ranks) for ranks in (1, 8))
+    assert (one.data.batch_size, eight.data.batch_size, one.train) == (24, 96, eight.train)
 
 
 def test_the_model_outlives_a_closed_output(run, labelled, tmp_path):
@@ -118,6 +133,7 @@ def test_the_model_outlives_a_closed_output(run, labelled, tmp_path):
             warnings.warn("the log's disk is full", stacklevel=1)
         finetune(run, labelled, tmp_path / "model", ["train.steps=2"])
     assert load_classifier(tmp_path / "model").encoder.labels == list(SHAPES)
+    assert not (tmp_path / "model.training").exists()
 
 
 def test_batches_are_split_to_fit_and_a_divergence_is_named(run, labelled, monkeypatch):
