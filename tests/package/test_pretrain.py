@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import rffm
-from rffm.checkpoint import checkpoint_path, checkpoints, open_checkpoint
+from rffm.checkpoint import FORMAT_VERSION, checkpoint_path, checkpoints, open_checkpoint
 from rffm.cli import app
 from rffm.config import TrainConfig
 from rffm.pretrain import pretrain
@@ -67,23 +67,34 @@ def test_a_runs_settings_name_its_data_and_repeat_it_to_the_bit(tmp_path, monkey
     assert first.checkpoint.read_bytes() == again.checkpoint.read_bytes()
 
 
+FORMATS = {  # each fixture's last hidden state, and its next three losses
+    1: (
+        [-1.48743, -0.28718, 1.15931, -0.47779, -0.75939, -0.10222, -0.97726, -0.93187],
+        [0.790638, 0.772321, 0.739941],
+    ),
+    2: ([-1.67949, -0.42208, 1.05469, 0.07482, -0.69836, 0.06599, -0.65516, -1.20599], [0.553105, 0.539314, 0.520894]),
+}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_the_first_format_gives_the_same_states_and_the_same_next_steps(backend):
-    model, time = rffm.load_pretrained(FIXTURE, "cpu", backend), torch.arange(36.0)
+def test_every_format_gives_the_same_states_and_the_same_next_steps(backend, version):
+    path, (states, losses) = FIXTURE.with_stem(f"format-{version}"), FORMATS[version]
+    model, time = rffm.load_pretrained(path, "cpu", backend), torch.arange(36.0)
     batch = model.prepare(((2 + time.cos()) * torch.exp(0.3j * time**1.1))[None], metadata=[[1e6, 433e6, 2e5]])
-    states = [-1.48743, -0.28718, 1.15931, -0.47779, -0.75939, -0.10222, -0.97726, -0.93187]
     assert model(batch).hidden_states[0, -1].tolist() == pytest.approx(states, abs=1e-4)
 
-    checkpoint = open_checkpoint(FIXTURE)
+    checkpoint = open_checkpoint(path)
     trainer = Trainer(checkpoint.config.model_copy(update={"backend": backend}), Ranks())
     trainer.start_from(checkpoint)
-    assert [trainer.advance(batch).loss for _ in range(3)] == pytest.approx([0.790638, 0.772321, 0.739941], rel=1e-4)
+    assert [trainer.advance(batch).loss for _ in range(3)] == pytest.approx(losses, rel=1e-4)
 
 
-def test_a_run_goes_on_from_the_first_format_alone(tmp_path):
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_run_resumes_from_a_checkpoint_of_any_format_alone(version, tmp_path):
     (tmp_path / "checkpoints").mkdir()
-    shutil.copy(FIXTURE, checkpoint_path(tmp_path, 60))
-    pretrain(open_checkpoint(FIXTURE).config, tmp_path, quiet=True)
+    path = shutil.copy(FIXTURE.with_stem(f"format-{version}"), checkpoint_path(tmp_path, 60))
+    pretrain(open_checkpoint(path).config, tmp_path, quiet=True)
     assert [row["step"] for row in rows(tmp_path)] == [61, 62, 63, 64]
 
 
