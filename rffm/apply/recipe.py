@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from rffm.apply.calibration import Calibration, Views, calibrate
 from rffm.apply.classifier import Classifier, WithEmbedding
-from rffm.apply.embedder import without_dc
 from rffm.batch import PREFIX_LENGTH, LabelledBatch
 from rffm.config import Config, ModelConfig, validate
 from rffm.config.impairments import Impairments, Range
@@ -30,7 +29,6 @@ WARMUP_FRACTION = 0.1
 BACKBONE_RATE, PROBE_RATE = 1.5e-3, 1e-2  # learning rates. An architecture has its own
 GENTLE_STEPS, GENTLE_RATE = 250, 5e-4
 MOST_HELD_OUT = 0.4  # of a class's windows
-CARRIER_MARGIN = 0.3  # of accuracy: by more than that, the carrier is what tells the classes apart
 SAMPLED_ROWS = 1000
 FEWEST_PER_RANK = 12  # examples, since each rank's BatchNorm sees only its own
 FEWEST_FOR_NORM = 6  # examples at once. With fewer, BatchNorm does better on fixed statistics
@@ -107,7 +105,7 @@ class BalancedBatches:
     def digest(self) -> str:
         """Return a hash of the targets, of where the windows lie, and of the samples of some."""
         origins = self.data.df.filter(ORIGIN).astype(str).to_numpy(str)
-        parts = self.targets.numpy(), self._rows, origins, self.data.signals(_sampled(self.data)).numpy()
+        parts = self.targets.numpy(), self._rows, origins, self.data.signals(sampled_rows(self.data)).numpy()
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
 
@@ -124,27 +122,6 @@ def hold_out(data: Dataset, le: Encoder, fraction: float, seed: int) -> tuple[Da
     return (
         (training + validation.select(needed), validation.select(~needed)) if needed.any() else (training, validation)
     )
-
-
-def carrier_decides(training: Dataset, validation: Dataset, le: Encoder, remove_dc: bool) -> bool:
-    """Whether a nearest neighbour by the carrier frequency is far more accurate than one by all else in the spectra."""
-
-    def features(data: Dataset) -> tuple[Tensor, Tensor, np.ndarray]:
-        x = data.signals(rows := _sampled(data)).double()
-        x = torch.complex(*(without_dc(x) if remove_dc else x)[:, 0].unbind(1))
-        carrier = (x[:, 1:] * x[:, :-1].conj()).sum(1, keepdim=True).angle()
-        x = x * torch.exp(-1j * carrier * torch.arange(x.shape[1]))
-        spectra = torch.fft.fft(torch.stack([x, x.abs(), x**2, x**4], 1)).abs()
-        spectra = nn.functional.normalize(spectra, dim=-1, eps=1e-300).square().sort(descending=True).values
-        ranks = torch.logspace(0, math.log2(x.shape[1]), 16, base=2).long().clamp_max(x.shape[1]) - 1
-        shape = (spectra[..., ranks] + 1e-6).log().flatten(1)
-        return torch.cat([carrier.cos(), carrier.sin()], 1), shape, data.labels(le)[rows]
-
-    (*known, labels), (*asked, truth) = features(training), features(validation)
-    by_carrier, by_shape = (
-        np.mean(labels[torch.cdist(x, y).argmin(1).numpy()] == truth) for x, y in zip(asked, known, strict=True)
-    )
-    return bool(by_carrier > by_shape + CARRIER_MARGIN)
 
 
 def calibrated(
@@ -217,13 +194,5 @@ def saved_bytes(classifier: Classifier) -> int:
     return (sum(sizes) - sum(x.nbytes for x in classifier.parameters())) // 16
 
 
-def sample_of_each_class(data: Dataset, le: Encoder) -> tuple[Tensor, Tensor]:
-    """Return some windows of every class, however rare, and their labels."""
-    labels, most = data.labels(le), max(8, SAMPLED_ROWS // len(le))
-    classes = (np.flatnonzero(labels == label) for label in np.unique(labels))
-    rows = np.concatenate([rows[:: -(-len(rows) // most)] for rows in classes])
-    return data.signals(rows), torch.from_numpy(labels[rows])
-
-
-def _sampled(data: Dataset) -> np.ndarray:
+def sampled_rows(data: Dataset) -> np.ndarray:
     return np.linspace(0, len(data) - 1, min(len(data), SAMPLED_ROWS)).astype(np.int64)

@@ -7,7 +7,6 @@ import json
 import shutil
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,17 @@ import pandas as pd
 import torch
 
 from rffm.apply.assessment import as_text, score
+from rffm.apply.card import Start, card_for, load_windows
 from rffm.apply.classifier import Card, Classifier, listed_rates, save_classifier
-from rffm.apply.embedder import means_are_signal, without_dc
+from rffm.apply.embedder import without_dc
 from rffm.apply.probe import fit_head
 from rffm.apply.recipe import (
     FEWEST_FOR_NORM,
     BalancedBatches,
     calibrated,
-    carrier_decides,
     fix_statistics,
     hold_out,
     run_config,
-    sample_of_each_class,
     saved_bytes,
 )
 from rffm.batch import micro_batches
@@ -34,15 +32,10 @@ from rffm.checkpoint import Checkpoint, checkpoints, open_checkpoint
 from rffm.config import registered
 from rffm.config.loading import classifier_config
 from rffm.config.schema import ClassifierConfig
-from rffm.data.batches import NOTHING_TO_LEARN
-from rffm.data.channels import Tuner, is_same_rate
-from rffm.data.columns import FILE, RECORDING, SAMPLE_RATE
+from rffm.data.columns import FILE, RECORDING
 from rffm.data.dataset import Dataset
 from rffm.data.encoder import Encoder
-from rffm.data.labelled import WINDOW, Clips
-from rffm.data.transmissions import Survey, training_windows
-from rffm.dsp import is_like_noise
-from rffm.errors import ArgumentError, ConfigError, RecordingError, RffmError, listed, out_of_memory_named
+from rffm.errors import ConfigError, RffmError, listed, out_of_memory_named
 from rffm.files import claim_file, unused
 from rffm.nn.eval.evaluation import outputs_on
 from rffm.nn.model.factory import architecture_name
@@ -52,13 +45,10 @@ from rffm.pretrain.identity import Data
 from rffm.pretrain.ranks import join_ranks
 from rffm.pretrain.run import Run
 from rffm.pretrain.trainer import Trainer
-from rffm.recordings import RecordingWarning
 from rffm.runtime import device_of
 
 Labelled = str | Path | tuple[Dataset, Encoder]
-Start = Checkpoint | str  # a pretrained backbone, or the name of an architecture
 
-MOST_WINDOWS = 128  # of one transmission
 LESS_MEMORY = "lower train.micro_batch_tokens, data.batch_size or data.window"
 
 
@@ -97,10 +87,10 @@ def _train(
     with ranks.failing_together(), out_of_memory_named(LESS_MEMORY):
         path = None if out is None else claim_file(out) if ranks.rank == 0 else Path(out)
         data, le, facts, silence = (
-            (*labelled, {}, None) if isinstance(labelled, tuple) else _load(labelled, start, config)
+            (*labelled, {}, None) if isinstance(labelled, tuple) else load_windows(labelled, start, config)
         )
         training, validation = hold_out(data, le, config.data.validation_share, config.seed)
-        classifier = _build(start, _card(start, training, validation, le, config, facts), config)
+        classifier = _build(start, card_for(start, training, validation, le, config, facts), config)
         classifier.trained_on = _recordings(training)
         snr_db = config.data.augment.snr_db if silence is not None else None
         distinct = len(training) if silence is None else len(training) // 2  # those overlap by half
@@ -162,85 +152,10 @@ def _fits_head(start: Start, config: ClassifierConfig) -> tuple[bool, bool]:
     return False, config.model.pretrained and start.config.views > 1
 
 
-def _load(
-    path: str | Path, start: Start, config: ClassifierConfig
-) -> tuple[Dataset, Encoder, dict[str, Any], float | None]:
-    """Return the windows, their encoder, what they settle of the card, and the fraction of silence around bursts."""
-    data = config.data
-    clips = Clips.of(path, data.datatype, data.sample_rate, None if data.labels == "auto" else data.labels)
-    survey = Survey(clips, data.detect is not False)
-    bursty = survey.is_bursty() if data.detect == "auto" else data.detect
-    rate = survey.rate(bursty) if data.model_rate == "auto" else data.model_rate
-    tuner = Tuner(1, (rate,) if rate else (), bursty, data.remove_carrier is not False)
-    if rate and (unknown := [x for x in clips.segments.recordings if not x.sample_rate]):
-        text = f"these give no sample rate, and are taken to have {rate:,.0f} a second: {listed(unknown, 3)}"
-        warnings.warn(text, RecordingWarning, stacklevel=4)
-    longest = WINDOW if isinstance(start, str) else start.config.window
-    tuner = replace(tuner, size=clips.window(longest, tuner) if data.window == "auto" else data.window)
-    if not bursty:
-        return clips.tiled(tuner), clips.le, {"sample_rates": tuner.rates}, None
-    facts = {
-        "inputs": "transmissions",
-        "sample_rates": tuner.rates,
-        "remove_carrier": tuner.tuned,
-        "remove_dc": False,  # the detector measures it, and a tuned carrier lies at 0 Hz
-        "bandwidths": survey.bandwidths(),
-        "undetected": tuple(survey.undetected_classes()),
-    }
-    return training_windows(survey, tuner, MOST_WINDOWS), clips.le, facts, survey.silent_fraction()
-
-
 def _for_transmissions(config: ClassifierConfig) -> ClassifierConfig:
     """Return the settings for the step: the windows have their noise already, and a roll would undo their alignment."""
     augment = config.data.augment.model_copy(update={"snr_db": None})
     return config.model_copy(update={"data": config.data.model_copy(update={"roll": False, "augment": augment})})
-
-
-def _card(
-    start: Start,
-    training: Dataset,
-    validation: Dataset | None,
-    le: Encoder,
-    config: ClassifierConfig,
-    facts: dict[str, Any],
-) -> Card:
-    if odd := [label for label in le.labels if not isinstance(label, str | int)]:
-        raise ArgumentError(f"a classifier's labels are text or integers, and not {listed(odd, 5)}")
-    x, labels = sample_of_each_class(training, le)
-    if x.shape[-1] > 1 and (x == x[..., :1]).all():
-        raise RecordingError(f"{NOTHING_TO_LEARN}: the windows are constant. Check the receiver and the datatype")
-    if (remove_dc := facts.get("remove_dc", config.data.remove_dc)) == "auto":
-        remove_dc = not means_are_signal(x, labels)
-    if (remove_carrier := facts.get("remove_carrier", config.data.remove_carrier)) == "auto":
-        usual = isinstance(start, str) or start.config.data.remove_carrier
-        remove_carrier = usual and not (validation and carrier_decides(training, validation, le, remove_dc))
-    faint = is_like_noise(torch.complex(*x[:, 0].double().unbind(1)).numpy()).mean() > 0.02
-    card = Card(
-        architecture=start if isinstance(start, str) else start.config.model,
-        input_samples=training.input_samples,
-        labels=tuple(le.labels),
-        label_name=le.label_name,
-        remove_carrier=remove_carrier,
-        remove_dc=remove_dc,
-        sample_rates=facts.get("sample_rates") or _rates(training),
-        inputs="windows" if config.data.detect is False else "faint clips" if faint else "clips",
-        task=config.task,
-        outputs=DOWNSTREAM_TASKS[config.task].n_outputs(le),
-    )
-    return card.model_copy(update=facts)
-
-
-def _rates(data: Dataset) -> tuple[float, ...]:
-    """Return the known sample rates of a Dataset that was given as it is, in rising order."""
-    rates = sorted(data.df[SAMPLE_RATE].dropna().unique().tolist()) if SAMPLE_RATE in data.columns else []
-    if rates and not is_same_rate(rates[0], rates[-1]):
-        warnings.warn(
-            f"the recordings have {listed_rates(rates)} samples a second. Nothing is resampled, so the classifier will "
-            "know each class only at the rates of its own recordings",
-            RecordingWarning,
-            stacklevel=2,
-        )
-    return tuple(rates)
 
 
 def _build(start: Start, card: Card, config: ClassifierConfig) -> Classifier:

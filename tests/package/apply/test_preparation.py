@@ -6,9 +6,9 @@ import torch
 
 import rffm
 from rffm.apply import finetune, load_classifier, load_embedder
+from rffm.apply.card import sample_of_each_class
 from rffm.apply.classifier import Card, Classifier
 from rffm.apply.embedder import means_are_signal
-from rffm.apply.recipe import sample_of_each_class
 from rffm.config.impairments import CHANNEL, Impairments
 from rffm.data import Dataset, Encoder, generate_dataset
 from rffm.nn.eval import evaluate
