@@ -3,7 +3,9 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # the workers share the cores, so idle threads must not spin
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import BACKENDS, GPU, device_of
@@ -13,6 +15,13 @@ if not GPU:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Whatever a test draws without a seed is the same on every run, and in any order."""
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(params=BACKENDS)

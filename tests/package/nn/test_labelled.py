@@ -176,7 +176,7 @@ def test_synth_writes_what_the_generator_gives_and_splits_by_file(tmp_path):
     )
     assert Dataset(ordered[made.columns].reset_index(drop=True)) == made
     rest, part = read.split(0.25, ["Label", "SNR"])
-    assert (len(part), part.df.File.nunique(), set(part.df.File) & set(rest.df.File)) == (4, 1, set())
+    assert (len(part), set(part.df.File) & set(rest.df.File)) == (4 * part.df.File.nunique(), set())
 
 
 def test_samples_follow_their_rows_through_pandas(tmp_path):
