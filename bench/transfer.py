@@ -1,117 +1,106 @@
 """Whether pretraining pays: python -m bench.transfer --help."""
 
 import itertools
-import math
-import tempfile
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import pandas as pd
 import typer
+from matplotlib.figure import Figure
 
-import rffm
 from bench.harness import CPU, save
 from bench.tasks import Devices, Modulations, nearest_spectrum
 from rffm.apply import Classifier, finetune, train_classifier
-from rffm.apply.recipe import FEWEST_STEPS
-from rffm.data import Dataset
-from rffm.nn.eval import evaluate
+from rffm.checkpoint import continued_config
 from rffm.pretrain import pretrain
-from rffm.report.classifier import draw_accuracy
 
 Task = Devices | Modulations
-Method = Callable[[Dataset, int], Classifier]  # from labelled windows and a number of steps
 Row = dict[str, Any]
-OURS, NEIGHBOUR = "pretrained, fine-tuned", "nearest spectrum"
+NEIGHBOUR = "nearest spectrum"
+METHODS: dict[str, tuple[Callable[..., Classifier], str | None, str]] = {
+    "frozen": (finetune, None, "model.freeze=true"),
+    "fine-tuned": (finetune, None, "model.freeze=false"),
+    "from scratch": (finetune, None, "model.pretrained=false"),
+    "CLDNN": (train_classifier, "cldnn", "model.freeze=false"),
+    "CNN": (train_classifier, "cnn", "model.freeze=false"),
+}
+STEPS = {"from scratch": 280, "CLDNN": 220, "CNN": 90}  # in about the processor time of a default fine-tuning
+ADAPTED = "runs/adapted"
+LABELS = {"devices": [1, 3, 10], "modulations": [10, 100]}
 
 
-def methods(task: Task, seed: int, run: Path, untrained: Path) -> dict[str, Method]:
-    """All with the commands' defaults, except that no label is held out."""
-    settings = rffm.load_config("mini", [f"seed={seed}", "train.steps=1", "optimizer.learning_rate=0"])
-    pretrain(settings, untrained, quiet=True)
-
-    def method(train: Callable[..., Classifier], start: Path | str, *more: str) -> Method:
-        common = [f"seed={seed}", "data.validation_share=0", *more]
-        return lambda data, steps: train(start, (data, task.encoder), None, [*common, f"train.steps={steps}"], True)
-
-    return {
-        OURS: method(finetune, run),
-        "pretrained, frozen": method(finetune, run, "model.freeze=true"),
-        "from scratch": method(finetune, untrained),
-        "CNN": method(train_classifier, "cnn"),
-        "CLDNN": method(train_classifier, "cldnn"),
-    }
+def measure(method: str, run: str, task: Task, count: int, seed: int) -> Row:
+    """Train with the command's defaults, except that no label is held out, and score the test windows."""
+    data, test, started = task.labelled(count, seed), task.test(seed), time.process_time()
+    if method == NEIGHBOUR:
+        right, spent = nearest_spectrum(data, test, task.encoder), time.process_time() - started
+    else:
+        train, architecture, setting = METHODS[method]
+        settings = [f"seed={seed}", "data.validation_share=0", f"train.steps={STEPS.get(method, 'auto')}", setting]
+        classifier = train(architecture or run, (data, task.encoder), None, settings, True)
+        spent = time.process_time() - started
+        right = classifier.outputs(test.signals(slice(None))).argmax(1).numpy() == test.labels(task.encoder)
+    scores = {"processor_seconds": round(spent, 1), "accuracy": round(float(right.mean()), 4)}
+    return {"method": method, "labels": count, "seed": seed, **scores}
 
 
-def steps_in_equal_time(found: dict[str, Method], data: Dataset, steps: int) -> dict[str, int]:
-    """For each method, as many as take the processor time of `steps` steps of fine-tuning, less what a start costs."""
-    times: dict[tuple[str, int], float] = {}
-    for _, name, count in itertools.product(range(2), found, (2, 14)):
-        started = time.process_time()
-        found[name](data, count)
-        times[name, count] = min(time.process_time() - started, times.get((name, count), math.inf))
-    seconds = {name: times[name, 14] - times[name, 2] for name in found}
-    return {name: round(steps * seconds[OURS] / seconds[name]) for name in found} | {"from scratch": steps}
-
-
-def compare(task: Task, run: Path, seeds: int, counts: list[int], steps: int, only: list[str]) -> Iterator[Row]:
-    """A seed draws the labelled and the test windows, any new weights, and the augmentation."""
-    budget: dict[str, int] = {}
-    for seed in range(seeds):
-        with tempfile.TemporaryDirectory() as untrained:
-            found, test = methods(task, seed, run, Path(untrained)), task.test(seed)
-            found = {name: method for name, method in found.items() if name in (OURS, *(only or found))}
-            budget = budget or steps_in_equal_time(found, task.labelled(counts[0], seed), steps)
-            for count, name in itertools.product(counts, [*found, NEIGHBOUR]):
-                data, started = task.labelled(count, seed), time.process_time()
-                classifier = found[name](data, budget[name]) if name in found else None
-                row = {"method": name, "labels": count, "seed": seed, "steps": budget.get(name, 0)}
-                row["processor_seconds"] = round(time.process_time() - started, 1)
-                if classifier:
-                    right = evaluate(classifier, test, task.encoder).ranks == 0
-                else:
-                    right = nearest_spectrum(data, test, task.encoder)
-                row["accuracy"] = float(right.mean())
-                print(*(f"{key} {value}" for key, value in row.items()), sep=", ", flush=True)
-                yield row | {"by": pd.Series(right).groupby(test.df[task.column].to_numpy()).mean().to_dict()}
+def draw(results: dict[str, list[Row]], out: Path) -> None:
+    """Draw each task's accuracy against the labels: the mean over the seeds, in their range."""
+    figure = Figure(figsize=(5 * len(results), 4), layout="constrained")
+    for axes, (name, rows) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
+        table = pd.DataFrame(rows)
+        for method, own in table.groupby("method", sort=False):
+            percent = 100 * own.groupby("labels")["accuracy"].agg(["mean", "min", "max"])
+            color = f"C{[*METHODS, NEIGHBOUR].index(method)}"
+            axes.plot(percent["mean"], "o-", color=color, label=method)
+            axes.fill_between(percent.index, percent["min"], percent["max"], color=color, alpha=0.15, linewidth=0)
+        axes.set(title=name.capitalize(), xlabel="Labelled windows a class", ylabel="Accuracy (%)", xscale="log")
+        axes.set_xticks(counts := sorted(set(table["labels"])), counts)
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(out, dpi=100)
 
 
 def main(
     devices: Annotated[Path | None, typer.Argument(help="A folder of captures for each transmitter.")] = None,
     modulations: Annotated[bool, typer.Option(help="The task on generated signals.")] = True,
+    run: Annotated[str, typer.Option(help="The pretrained weights, which must not have seen a test file.")] = "mini",
+    adapt: Annotated[int, typer.Option(help="First pretrain it for these steps on the devices' training files.")] = 0,
     seeds: int = 3,
-    labels: Annotated[list[int] | None, typer.Option(help="Labelled windows a class; by default 10 and 100.")] = None,
-    steps: Annotated[int, typer.Option(help="Of fine-tuning. The others get as much time.")] = FEWEST_STEPS,
-    only: Annotated[
-        list[str] | None, typer.Option("--against", help="A method to compare with; by default all.")
-    ] = None,
-    runs: Annotated[Path, typer.Option(help="Where each task's pretraining is kept, and reused.")] = Path(
-        "runs/transfer"
-    ),
+    labels: Annotated[list[int] | None, typer.Option(help=f"Labelled windows a class; by default {LABELS}.")] = None,
+    only: Annotated[list[str] | None, typer.Option("--method", help="By default all.")] = None,
     validation: Annotated[bool, typer.Option(help="Score on validation data, to choose settings.")] = False,
-    overrides: Annotated[list[str] | None, typer.Option("--set", help="For pretraining.")] = None,
-    out: Annotated[Path | None, typer.Option(help="A JSON file for the results.")] = None,
-    picture: Annotated[Path | None, typer.Option(help="A PNG of the modulations' accuracy by SNR.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A JSON file for the results. Those in it are kept.")] = None,
+    picture: Annotated[Path | None, typer.Option(help="A PNG of accuracy against labels.")] = None,
 ) -> None:
-    """Pretrain `mini`, and compare six ways to a classifier with the same labels, augmentation and time."""
+    """Compare six ways to a classifier, with the same labels and augmentation.
+
+    A seed draws the labelled and the test windows, any new weights, and the augmentation.
+    """
     tasks: dict[str, Task] = {"devices": Devices(devices, validation)} if devices else {}
     tasks |= {"modulations": Modulations(validation)} if modulations else {}
-    counts, results = labels or [10, 100], {}
+    if adapt and devices:
+        config = continued_config(run, [f"train.steps={adapt}", "data.validation_share=0"])
+        run = str(pretrain(config, ADAPTED, tasks["devices"].unlabelled, quiet=True, start_from=run).checkpoint)
+    results: dict[str, list[Row]] = json.loads(out.read_text())["results"] if out and out.exists() else {}
     for name, task in tasks.items():
-        run = runs / (f"{name}-validation" if validation else name)
-        pretrain(rffm.load_config("mini", overrides or []), run, task.unlabelled, quiet=True)
-        for row in compare(task, run, seeds, counts, steps, only or []):
-            results.setdefault(name, []).append(row)
-            save(out, CPU, results)
-        table = pd.DataFrame(results[name])
-        summary = table.pivot_table("accuracy", "method", "labels", ["mean", "min", "max"], sort=False)
+        rows = results.setdefault(name, [])
+        done = {(row["seed"], row["labels"], row["method"]) for row in rows}
+        for seed, count, method in itertools.product(
+            range(seeds), labels or LABELS[name], only or [*METHODS, NEIGHBOUR]
+        ):
+            if (seed, count, method) not in done:
+                rows.append(measure(method, run, task, count, seed))
+                print(*(f"{key} {value}" for key, value in rows[-1].items()), sep=", ", flush=True)
+                save(out, CPU, results)
+        summary = pd.DataFrame(rows).pivot_table("accuracy", "method", "labels", ["mean", "min", "max"], sort=False)
         print(f"\n{name}\n{(100 * summary).round(1)}\n", flush=True)
-        if picture and name == "modulations":
-            most = table[table["labels"] == max(counts)].groupby("method", sort=False)["by"]
-            curves = {method: pd.DataFrame(list(rows)).mean() for method, rows in most}
-            draw_accuracy({method: ([*x.index], [*x]) for method, x in curves.items()}, "SNR", picture)
+    if picture:
+        draw(results, picture)
 
 
 if __name__ == "__main__":
