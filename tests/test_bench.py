@@ -47,7 +47,7 @@ def test_a_cpu_with_bf16_also_runs_the_baseline_in_bf16(monkeypatch):
 def test_the_microbenchmarks_give_every_op_a_throughput(tmp_path):
     sizes = [f"--set={setting}" for setting in toy_overrides(data__batch_size=1)]
     quick = "--benchmark-max-time=0", "--benchmark-min-rounds=1", f"--benchmark-json={tmp_path / 'out.json'}"
-    result = python("-m", "pytest", "bench/micro", "-k", "float32-cpu-cpu", *sizes, *quick)
+    result = python("-m", "pytest", "bench/micro", "-k", "float32-cpu-cpu", *sizes, *quick, PYTEST_XDIST_WORKER=None)
     assert result.returncode == 0, result.stdout
     rows = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
     assert {row["group"].split("-")[0] for row in rows} == set(OPS)

@@ -7,6 +7,7 @@ compiler generates no code for complex dtypes either.
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -101,7 +102,8 @@ def _fit() -> Tensor:
     return (torch.linalg.pinv(torch.vander(nodes, DEGREE + 1)) @ torch.stack(pulses)).float()
 
 
-_POLYNOMIALS = _fit().tolist()  # numbers, which the compiler takes as a constant
+with ThreadPoolExecutor(1) as _thread:  # an import must not start this thread's OpenMP pool, or a later fork would hang
+    _POLYNOMIALS = _thread.submit(_fit).result().tolist()  # numbers, which the compiler takes as a constant
 
 
 @functools.cache
