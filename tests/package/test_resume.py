@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -436,6 +437,7 @@ def test_tensorboard_has_each_step_once(tmp_path):
 
     stop(short(train__tensorboard="true"), tmp_path, at=7)
     checkpoint_path(tmp_path, 7).unlink()
+    time.sleep(1)  # TensorBoard orders its files by the whole second in their names
     pretrain(short(train__tensorboard="true"), tmp_path, quiet=True)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(x.step, x.value) for x in events.Scalars("loss")] == [(x["step"], x["loss"]) for x in rows(tmp_path)]
