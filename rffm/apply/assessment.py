@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from rffm.apply.classifier import SILENCE, UNKNOWN, Classifier, Verdicts, WithEmbedding
+from rffm.apply.classifier import SILENCE, UNKNOWN, Classifier, Decisions, WithEmbedding
 from rffm.data.classes import Labels
 from rffm.data.columns import FILE, RAILS, RECORDING, TRANSMISSION, column_of
 from rffm.data.dataset import Dataset
@@ -102,20 +102,20 @@ def score(classifier: Classifier, data: Dataset) -> Assessment:
     batches = outputs_on(model, data.select(heard)) if heard.any() else ()
     if pooled:
         groups = torch.from_numpy(pd.factorize(df[TRANSMISSION][heard])[0])
-        verdicts = classifier.judge(torch.cat([x for _, x in batches] or [torch.empty(0, model.n_classes)]), groups)
+        decisions = classifier.decide(torch.cat([x for _, x in batches] or [torch.empty(0, model.n_classes)]), groups)
         df = pd.concat([df[heard].drop_duplicates(TRANSMISSION), df[~heard]])
     else:
-        verdicts = Verdicts(*map(torch.cat, zip(*(classifier.judge(x) for _, x in batches), strict=True)))
+        decisions = Decisions(*map(torch.cat, zip(*(classifier.decide(x) for _, x in batches), strict=True)))
 
-    count, extra = len(verdicts.classes), (0, len(df) - len(verdicts.classes))
+    count, extra = len(decisions.classes), (0, len(df) - len(decisions.classes))
     labels = pd.Index(card.labels).get_indexer(pd.Index(column_of(df, card.label_name)))
-    foreign, silent, rejected = labels < 0, np.arange(len(df)) >= count, np.pad(verdicts.unknown.numpy(), extra)
+    foreign, silent, rejected = labels < 0, np.arange(len(df)) >= count, np.pad(decisions.unknown.numpy(), extra)
     truth, order = (
         torch.from_numpy(labels[:count].clip(0)),
-        verdicts.logits.argsort(dim=1, descending=True, stable=True),
+        decisions.logits.argsort(dim=1, descending=True, stable=True),
     )
     predictions, ranks = (np.pad(x.numpy(), extra) for x in (order[:, 0], (order == truth[:, None]).nonzero()[:, 1]))
-    losses = np.pad(F.cross_entropy(verdicts.logits.double(), truth, reduction="none").numpy(), extra)
+    losses = np.pad(F.cross_entropy(decisions.logits.double(), truth, reduction="none").numpy(), extra)
     names, losses[foreign | silent] = list(card.labels), np.nan
     if pooled or foreign.any():
         for name, true, said in (UNKNOWN, foreign & ~silent, rejected), (SILENCE, foreign & silent, silent):

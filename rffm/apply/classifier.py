@@ -60,7 +60,7 @@ class Card(Section):
     training: dict[str, str | int | float] = Field(default_factory=dict)  # how it was made, for `rffm inspect`
 
 
-class Verdicts(NamedTuple):
+class Decisions(NamedTuple):
     """A row for each window or transmission."""
 
     logits: Tensor  # at the calibrated temperature
@@ -148,23 +148,23 @@ class Classifier(Model):
             text = f"{trained}, and these give no rate (see --sample-rate): {listed(unknown, 3)}"
             warnings.warn(text, RecordingWarning, stacklevel=2)
 
-    def judge(self, outputs: Tensor, groups: Tensor | None = None) -> Verdicts:
-        """Return a verdict on each row of the outputs of `WithEmbedding`, or on the mean of each group of rows."""
+    def decide(self, outputs: Tensor, groups: Tensor | None = None) -> Decisions:
+        """Return a decision for each row of the outputs of `WithEmbedding`, or on the mean of each group of rows."""
         counts = torch.ones(len(outputs)) if groups is None else groups.bincount()
         outputs = outputs.float() if groups is None else pool(outputs.float(), groups)
         logits, embeddings = outputs[:, : self.n_classes], outputs[:, self.n_classes :]
         if (calibration := self.calibration) is None:
-            return Verdicts(logits, *logits.softmax(1).max(1), torch.zeros(len(logits), dtype=torch.bool))
+            return Decisions(logits, *logits.softmax(1).max(1), torch.zeros(len(logits), dtype=torch.bool))
         logits = logits / calibration.temperature
         confidences, classes = logits.softmax(1).max(1)
         counts = counts if self.card.inputs == "transmissions" else torch.ones(len(logits))  # as it was calibrated
         excess = calibration.distances(embeddings, classes, counts) / calibration.threshold(self.reject)
         doubts = (excess.log() / calibration.spread).sigmoid()
-        return Verdicts(logits, torch.where(excess > 1, doubts, confidences), classes, excess > 1)
+        return Decisions(logits, torch.where(excess > 1, doubts, confidences), classes, excess > 1)
 
-    def names(self, verdicts: Verdicts) -> list[str | int]:
-        """Return each verdict's label, or `unknown`."""
-        pairs = zip(verdicts.classes.tolist(), verdicts.unknown.tolist(), strict=True)
+    def names(self, decisions: Decisions) -> list[str | int]:
+        """Return each decision's label, or `unknown`."""
+        pairs = zip(decisions.classes.tolist(), decisions.unknown.tolist(), strict=True)
         return [UNKNOWN if unknown else self.card.labels[index] for index, unknown in pairs]
 
     def _freeze(self) -> None:

@@ -135,8 +135,8 @@ class Monitor:
     def _event(self, found: Transmission, outputs: torch.Tensor) -> Event:
         if not outputs.isfinite().all():
             raise NonFiniteError("forward", f"the outputs for the transmission at sample {found.start:,}")
-        verdict = self.classifier.judge(outputs, torch.zeros(len(outputs), dtype=torch.int64))
-        label, confidence = self.classifier.names(verdict)[0], float(verdict.confidences)
+        decision = self.classifier.decide(outputs, torch.zeros(len(outputs), dtype=torch.int64))
+        label, confidence = self.classifier.names(decision)[0], float(decision.confidences)
         event = Event(found.start, found.end, label, confidence, self.sample_rate, self.center_frequency)
         if np.isnan(found.snr_db):
             return event

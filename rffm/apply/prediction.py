@@ -189,8 +189,8 @@ def _throughout(classifier: Classifier, captures: Segments, hop: int | None, any
     def windows() -> Iterator[tuple[int, int, Window]]:
         sliding = classifier.tuner(any_rate).sliding(captures, hop, to_end=True)
         for batch, rows, constant, outputs in scan(WithEmbedding(classifier), sliding):
-            verdicts = classifier.judge(outputs)
-            each = map(Window, batch.start.tolist(), classifier.names(verdicts), verdicts.confidences.tolist())
+            decisions = classifier.decide(outputs)
+            each = map(Window, batch.start.tolist(), classifier.names(decisions), decisions.confidences.tolist())
             found = (Window(x.start, SILENCE, math.nan) if flat else x for x, flat in zip(each, constant, strict=True))
             yield from zip(rows.tolist(), batch.end.tolist(), found, strict=True)
 
