@@ -13,11 +13,11 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import limits, screening
-from rffm.recordings.arrays import Array, recordings_of
+from rffm.recordings.arrays import recordings_of
 from rffm.recordings.datatype import Given
 from rffm.recordings.labels import LABEL, rank
 from rffm.recordings.recording import Recording
-from rffm.recordings.storage import Mapped, Storage, opened
+from rffm.recordings.storage import Array, Mapped, Storage, opened
 
 # The order of Y's columns. The classes.txt that comes with the data has another, which is wrong.
 RADIOML_2018 = (

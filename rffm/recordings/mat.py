@@ -13,10 +13,10 @@ import numpy as np
 
 from rffm.errors import RecordingError
 from rffm.recordings import hdf5, limits, screening
-from rffm.recordings.arrays import Array, holds_samples, recordings_of
+from rffm.recordings.arrays import holds_samples, recordings_of
 from rffm.recordings.datatype import Given
 from rffm.recordings.recording import Recording
-from rffm.recordings.storage import Extent
+from rffm.recordings.storage import Array, Extent
 
 HEADER_BYTES, COMPRESSED, COMPLEX = 128, 15, 0x800
 CELL, STRUCT, CHAR, OPAQUE = 1, 2, 4, 17  # the last is that of `string` and `categorical`

@@ -10,11 +10,11 @@ import numpy as np
 from rffm.errors import RecordingError
 from rffm.recordings import limits, screening
 from rffm.recordings.archive import members_of
-from rffm.recordings.arrays import Array, recordings_of
+from rffm.recordings.arrays import recordings_of
 from rffm.recordings.datatype import Given
 from rffm.recordings.labels import LABEL, SNR, rank
 from rffm.recordings.recording import Recording
-from rffm.recordings.storage import Extent, Mapped
+from rffm.recordings.storage import Array, Extent, Mapped
 
 HEADER_BYTES = 1 << 14
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import mmap
 import os
 import tempfile
@@ -10,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from rffm.recordings import limits
 BLOCK_BYTES = 1 << 24
 T = TypeVar("T")
 Piece = tuple[int, int, int]  # the first sample to read, and the rows of an array from which and up to which it goes
+SHORTEST_ROW = 64  # without labels, shorter rows are as likely one sample of many channels
 
 
 class Storage(Protocol):
@@ -136,3 +138,61 @@ class Mapped:
             if self.channels > 1:
                 out[:count] = block[:: self.channels]
             out, start = out[count:], start + count
+
+
+class Array(NamedTuple):
+    """An array of a file, not yet read."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype  # of one component, where it is complex
+    is_complex: bool
+    load: Callable[[], Any]  # gives something to slice, with a last axis of I and Q where it is complex
+    storage: Callable[[], Storage] | None = None  # its values as pairs, where they can be read in place
+    column_major: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        load: Callable[[], Any],
+        storage: Callable[[np.dtype], Storage],
+    ) -> "Array":
+        """Describe values as NumPy or HDF5 store them. `storage` is given the dtype of a component."""
+        if dtype.kind == "c" and dtype.itemsize <= 16:
+            part = np.empty(0, dtype).real.dtype
+        elif " ".join(dtype.names or ()).lower() in ("real imag", "re im", "r i", "i q"):
+            if (part := dtype[0]).kind not in "iuf" or dtype != np.dtype([(x, part) for x in dtype.names or ()]):
+                raise RecordingError(f"{name} has the dtype {dtype}. Save it as complex64 or complex128")
+        else:
+            return cls(name, shape, dtype, False, load, lambda: storage(dtype))
+        return cls(name, shape, part, True, lambda: load()[()][..., None].view(part), lambda: storage(part))
+
+    @property
+    def sizes(self) -> list[int]:
+        """Its shape without the axes of size 1."""
+        return [size for size in self.shape if size != 1]
+
+    @property
+    def is_vector(self) -> bool:
+        return self.is_complex and len(self.sizes) == 1 and 0 not in self.shape
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it holds many examples."""
+        return 0 not in self.shape and (len(self.sizes) == 2 if self.is_complex else self._has_pairs(3))
+
+    @property
+    def is_pairs(self) -> bool:
+        """Whether it may be one capture, as real I and Q."""
+        return not self.is_complex and self._has_pairs(2) and max(self.sizes) >= SHORTEST_ROW
+
+    def _has_pairs(self, axes: int) -> bool:
+        widest = {"f": 8, "i": 4, "u": 4}.get(self.dtype.kind, 0)
+        return len(self.sizes) == axes and 2 in self.sizes and 0 < self.dtype.itemsize <= widest
+
+
+def bytes_of(array: Array) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize * (1 + array.is_complex)
